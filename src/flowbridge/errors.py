@@ -1,0 +1,69 @@
+"""The exceptions that flowbridge raises, and the one that handlers raise to it."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+
+class FlowbridgeError(Exception):
+    """The base of every error that flowbridge raises."""
+
+
+class SettingsError(FlowbridgeError, ValueError):
+    """A setting is wrong or missing, or a channel or scheme is unknown."""
+
+
+class InvalidEvent(FlowbridgeError, ValueError):
+    """Something is not a valid CloudEvent. Trying again cannot help, so it is never retried."""
+
+
+class NotRunning(FlowbridgeError, RuntimeError):
+    """The bridge was used before it started or after it stopped."""
+
+
+class BrokerError(FlowbridgeError):
+    """The broker cannot be reached, or refused a login or a piece of topology."""
+
+
+class MessageRefused(BrokerError):
+    """The broker turned one message down. Sending it again unchanged would not help."""
+
+
+class Failure(NamedTuple):
+    """One event that was not confirmed, with its place among the events given."""
+
+    position: int
+    event: Any
+    error: Exception
+
+
+class PublishError(FlowbridgeError):
+    """Some events were not confirmed. Every event that `failures` does not list was."""
+
+    def __init__(self, message: str, failures: Sequence[Failure] = ()) -> None:
+        super().__init__(message)
+        self.failures = failures
+
+
+class DoNotRetry(Exception):
+    """Raise this in a handler to dead-letter the event at once."""
+
+
+def describe(error: BaseException) -> str:
+    """An error in one phrase. Many library errors have no text, so their class must speak."""
+    name, text = type(error).__name__, str(error)
+    if isinstance(error, FlowbridgeError) or name in text:
+        return text
+    return f"{name}: {text}" if text else name
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or else all of them."""
+    choices = sorted(known)
+    nearest = get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(choices) or 'none'}."
+
+
+def unknown_channel(direction: str, name: str, known: Iterable[str]) -> SettingsError:
+    advice = f"To add it, put [{direction}.{name}] in the settings."
+    return SettingsError(f"no {direction} channel {name!r} is enabled. {suggest(name, known)} {advice}")
