@@ -1,0 +1,192 @@
+"""Reads one group's queue, after any events that were waiting for a first group."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import aiormq
+
+from flowbridge.connectors.amqp.connection import Connection, lost_as_error
+from flowbridge.connectors.amqp.deliveries import Acknowledgements, AmqpDelivery, unwrap_amqp_1_0
+from flowbridge.connectors.amqp.topology import Topology
+from flowbridge.connectors.protocol import Delivery, Receiver, Source
+from flowbridge.errors import BrokerError
+
+_MAX_PREFETCH = 65_535
+_ACK_DELAY = 0.02
+_UNCLAIMED_INTERVAL = 2.0
+_MAX_PAUSE = 15.0  # after 30 s of a full socket, the broker closes the connection
+_LEASE = 600.0  # after 30 min without an acknowledgement, the broker closes the channel
+
+
+class AmqpFeed:
+    active = True
+
+    def __init__(
+        self, connection: Connection, topology: Topology, queue: str, source: Source, receiver: Receiver
+    ) -> None:
+        self._connection = connection
+        self._topology = topology
+        self._queue = queue
+        self._source = source
+        self._receiver = receiver
+        self._loop = asyncio.get_running_loop()
+        self._prefetch = min(source.max_in_flight, _MAX_PREFETCH)
+        self._window = Acknowledgements(self._finished)
+        self._arrived: list[Delivery] = []
+        self._last_tag = 0
+        self._accepting = True
+        self._paused_since: float | None = None
+        self._acks: deque[tuple[int, bool]] = deque()
+        self._ack_due = asyncio.Event()
+        self._ack_timer: asyncio.TimerHandle | None = None
+        self._broken: asyncio.Future[BaseException] = self._loop.create_future()
+        self._channel: aiormq.Channel
+
+    async def open(self) -> None:
+        self._channel = await self._connection.channel()
+        await self._channel.basic_qos(prefetch_count=self._prefetch)
+        self._channel.on_consumer_cancel_callbacks.add(self._cancelled)
+        self._channel.closing.add_done_callback(self._closed)
+
+    def _break(self, error: BaseException) -> None:
+        self._accepting = False
+        if not self._broken.done():
+            self._broken.set_result(error)
+
+    async def _cancelled(self, _: object) -> None:
+        self._break(
+            BrokerError(f"the broker cancelled the consumer of {self._queue!r}; was the queue deleted?")
+        )
+
+    def _closed(self, closing: asyncio.Future[Any]) -> None:
+        error = None if closing.cancelled() else closing.exception()
+        self._break(error if isinstance(error, Exception) else BrokerError("the connection was lost"))
+
+    async def run(self) -> None:
+        tasks = [
+            asyncio.create_task(job) for job in (self._consume(), self._keep_acknowledging(), self._watch())
+        ]
+        try:
+            endings: list[asyncio.Future[Any]] = [*tasks, self._broken]
+            done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            if self._broken.done():
+                raise self._broken.result()
+            with lost_as_error():
+                done.pop().result()
+        finally:
+            self._accepting = False
+            self._arrived = []
+            self._resume()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _consume(self) -> None:
+        """Returns when it is time to change from the unclaimed events to the group's queue, or back."""
+        topology = self._topology
+        while True:
+            unclaimed = await topology.count_unclaimed()
+            if not (unclaimed.message_count or unclaimed.consumer_count):
+                await topology.drop_claim()
+                break
+            if not await topology.claim(self._queue):
+                break
+            if unclaimed.message_count:
+                return await self._consume_unclaimed()
+            await asyncio.sleep(0.1)  # another member of this group is finishing them
+        await self._start(self._queue)
+        while not ((await topology.count_unclaimed()).message_count and await topology.claim(self._queue)):
+            await asyncio.sleep(_UNCLAIMED_INTERVAL)
+
+    async def _consume_unclaimed(self) -> None:
+        assert self._topology.unclaimed
+        await self._start(self._topology.unclaimed)
+        while True:
+            await asyncio.sleep(0.1)
+            if not self._window.unfinished and not (await self._topology.count_unclaimed()).message_count:
+                return
+
+    async def _start(self, queue: str) -> None:
+        # Shielded: cancelling a call closes its channel, and acknowledgements are still to go through it.
+        await asyncio.shield(self._channel.basic_consume(queue, self._on_message))
+
+    async def _on_message(self, message: Any) -> None:
+        if not self._accepting:
+            return  # it goes back to the queue when the channel closes
+        tag, properties, body = message.delivery.delivery_tag, message.header.properties, message.body
+        if tag != self._last_tag + 1:  # a later acknowledgement would cover the missing one
+            return self._break(BrokerError(f"delivery {self._last_tag + 1} did not arrive"))
+        delivery = AmqpDelivery(
+            list(properties.headers.items()) if properties.headers else (),
+            unwrap_amqp_1_0(body) if properties.message_type == "amqp-1.0" else body,
+            properties.content_type,
+            None,
+            message.delivery.routing_key,
+            window=self._window,
+            position=tag,
+            properties=properties,
+        )
+        self._window.admit(tag, delivery.weigh())
+        self._last_tag = tag
+        if not self._arrived:
+            self._loop.call_soon(self._pass_on)
+        self._arrived.append(delivery)
+        if self._window.bytes >= self._source.max_in_flight_bytes:
+            self._connection.socket.pause_reading()
+            self._paused_since = self._paused_since or monotonic()
+
+    def _pass_on(self) -> None:
+        arrived, self._arrived = self._arrived, []
+        self._receiver.receive(arrived)
+
+    def _resume(self) -> None:
+        if self._paused_since is not None:
+            self._paused_since = None
+            self._connection.socket.resume_reading()
+
+    async def _watch(self) -> None:
+        """Returns, for a fresh start, before slow handlers make the broker give up on this consumer."""
+        lease_ends, leased_up_to = monotonic() + _LEASE, 0
+        while self._accepting or self._window.unfinished:
+            await asyncio.sleep(min(1, _MAX_PAUSE / 2))
+            if self._paused_since and monotonic() - self._paused_since > _MAX_PAUSE:
+                self._accepting = False  # drain the socket, and finish what is here
+                self._resume()
+            if monotonic() > lease_ends:
+                if (oldest := self._window.oldest) and oldest <= leased_up_to:
+                    return
+                lease_ends, leased_up_to = monotonic() + _LEASE, self._last_tag
+
+    def _finished(self) -> None:
+        if self._paused_since and self._window.bytes < self._source.max_in_flight_bytes:
+            self._resume()
+        if len(self._window.unsent) * 4 >= self._prefetch:
+            self._ack_due.set()
+        elif self._ack_timer is None:
+            self._ack_timer = self._loop.call_later(_ACK_DELAY, self._ack_due.set)
+
+    async def _keep_acknowledging(self) -> None:
+        while True:
+            await self._ack_due.wait()
+            self._ack_due.clear()
+            if self._ack_timer:
+                self._ack_timer.cancel()
+                self._ack_timer = None
+            await self._acknowledge()
+
+    async def _acknowledge(self) -> None:
+        self._acks.extend(self._window.take())
+        while self._acks:
+            await self._channel.basic_ack(*self._acks[0], wait=False)
+            self._acks.popleft()
+
+    async def close(self) -> None:
+        try:
+            with suppress(aiormq.AMQPError, aiormq.ChannelInvalidStateError, BrokerError), lost_as_error():
+                await self._acknowledge()
+                await self._channel.close()  # its reply shows that the broker has the acknowledgements
+        finally:
+            await self._connection.close()

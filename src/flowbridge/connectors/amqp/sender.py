@@ -1,0 +1,131 @@
+"""Publishes persistent, mandatory messages, and waits for their confirms together."""
+
+import asyncio
+import re
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from itertools import count
+from typing import Any
+from uuid import uuid4
+
+import aiormq
+from aiormq import spec
+from aiormq.exceptions import ChannelAccessRefused, DeliveryError, PublishError
+
+from flowbridge.connectors.amqp.connection import Connection
+from flowbridge.errors import BrokerError, MessageRefused, describe
+from flowbridge.wire import Message
+
+_TOO_LARGE = re.compile(r"larger than (?:configured )?max size (\d+)")
+_HEADER_FRAME_OVERHEAD = 20
+
+
+class AmqpSender:
+    max_sends = 16
+
+    def __init__(
+        self, connection: Connection, channel: aiormq.Channel, exchange: str, unclaimed: str | None
+    ) -> None:
+        self._connection = connection
+        self._channel = channel
+        self._exchange = exchange
+        self._unclaimed = unclaimed
+        self._max_header_bytes = connection.client.connection_tune.frame_max - _HEADER_FRAME_OVERHEAD
+        self._max_body_bytes: int | None = None
+        # aiormq matches a returned message by its id, and one event may be in flight twice.
+        self._message_ids = map(f"{uuid4().hex}-{{}}".format, count())
+
+    async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
+        # Tasks start in order, and aiormq's lock is fair, so the messages leave in order.
+        outcomes = await asyncio.gather(*map(self._publish, messages), return_exceptions=True)
+        errors = {index: outcome for index, outcome in enumerate(outcomes) if outcome is not None}
+        for error in errors.values():  # an oversized body fails everything in flight with this text
+            if limit := _TOO_LARGE.search(str(error)):
+                self._max_body_bytes = int(limit[1])
+        return {index: self._judge(error, messages[index]) for index, error in errors.items()}
+
+    async def _publish(self, message: Message) -> None:
+        body = message.body or b""
+        routing_key, headers = self._route(message)
+        properties = spec.Basic.Properties(
+            content_type=message.content_type,
+            headers=headers,
+            delivery_mode=2,
+            message_id=next(self._message_ids),
+        )
+        self._check_headers(message, properties)
+        for exchange in (self._exchange, self._unclaimed):  # one made by others has no alternate exchange
+            if exchange is not None:
+                try:
+                    await self._channel.basic_publish(
+                        body,
+                        exchange=exchange,
+                        routing_key=routing_key,
+                        properties=properties,
+                        mandatory=True,
+                        wait=False,
+                    )
+                except PublishError:
+                    continue
+                return
+        raise self._unroutable()
+
+    def _route(self, message: Message) -> tuple[str, dict[str, Any]]:
+        return message.event_type or "", dict(message.headers)
+
+    def _check_headers(self, message: Message, properties: spec.Basic.Properties) -> None:
+        """Headers that overflow their frame would make the broker close the connection."""
+        if self._may_overflow(message) and len(properties.marshal()) > self._max_header_bytes:
+            raise MessageRefused(f"its headers take more than the broker's {self._max_header_bytes} bytes")
+
+    def _may_overflow(self, message: Message) -> bool:
+        return message.weigh() - len(message.body or b"") > self._max_header_bytes // 8
+
+    def _unroutable(self) -> Exception:
+        return MessageRefused(f"no queue is bound to the exchange {self._exchange!r} for this type")
+
+    def _judge(self, error: BaseException, message: Message) -> Exception:
+        if self._max_body_bytes and len(message.body or b"") > self._max_body_bytes:
+            return MessageRefused(f"it is larger than the broker's limit of {self._max_body_bytes} bytes")
+        if isinstance(error, DeliveryError):
+            return MessageRefused("the broker did not accept it: a queue is full or unavailable")
+        if isinstance(error, ChannelAccessRefused):
+            return MessageRefused(describe(error))
+        if isinstance(error, TypeError | ValueError | OverflowError):
+            return MessageRefused(f"AMQP cannot carry its type or headers: {error}")
+        return error if isinstance(error, Exception) else BrokerError("the connection was lost")
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+
+class DeadLetterSender(AmqpSender):
+    """Sends straight to a queue, and takes headers of any type, since others wrote them."""
+
+    def __init__(self, connection: Connection, channel: aiormq.Channel, queue: str) -> None:
+        super().__init__(connection, channel, "", None)
+        self._queue = queue
+
+    def _route(self, message: Message) -> tuple[str, dict[str, Any]]:
+        # The broker would route a copy to each queue that CC or BCC names.
+        return self._queue, {
+            f"dead-letter-{name.lower()}" if name in ("CC", "BCC") else name: _writable(value)
+            for name, value in message.headers
+        }
+
+    def _may_overflow(self, message: Message) -> bool:
+        return True
+
+    def _unroutable(self) -> Exception:
+        return BrokerError(f"the queue {self._queue!r} is gone")  # the next sender declares it again
+
+
+def _writable(value: Any) -> Any:
+    """pamqp reads some values that it cannot write back, or only with a loss."""
+    if isinstance(value, bytes):
+        return bytearray(value)
+    if isinstance(value, float | Decimal):
+        return str(value)
+    if isinstance(value, dict):
+        return {name: _writable(each) for name, each in value.items()}
+    return [_writable(each) for each in value] if isinstance(value, list) else value

@@ -1,0 +1,119 @@
+"""The exchanges and queues behind an address. What exists already is used as it is.
+
+Events that no queue wants go, by the alternate exchange, to the queue `<address>:unclaimed`, where the
+first group finds them.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import aiormq
+from aiormq import spec
+from aiormq.exceptions import ChannelAccessRefused, ChannelNotFoundEntity, ChannelPreconditionFailed
+
+from flowbridge.connectors.amqp.connection import Connection
+from flowbridge.connectors.amqp.options import AmqpOptions
+from flowbridge.errors import BrokerError, SettingsError
+
+T = TypeVar("T")
+
+_DAY_MS = 24 * 60 * 60 * 1000
+
+
+class Topology:
+    def __init__(self, connection: Connection, options: AmqpOptions, address: str) -> None:
+        self._connection = connection
+        self._options = options
+        self._address = address
+        self._claim = f"{address}:claim"
+        self._channel: aiormq.Channel | None = None
+        self.unclaimed = f"{address}:unclaimed" if options.declare and options.hold_days else None
+
+    async def ensure_exchange(self) -> None:
+        arguments = {}
+        if unclaimed := self.unclaimed:
+            ttl = int(self._options.hold_days * _DAY_MS)
+            await self._ensure_exchange(unclaimed, "fanout", {})
+            await self.ensure_queue(unclaimed, {"x-message-ttl": ttl, "x-single-active-consumer": True})
+            await self._call(lambda channel: channel.queue_bind(unclaimed, unclaimed))
+            arguments = {"alternate-exchange": unclaimed}
+        await self._ensure_exchange(self._address, "topic", arguments)
+
+    async def ensure_group(self, group: str) -> str:
+        queue = self._options.queue or f"{self._address}.{group}"
+        await self.ensure_queue(queue, {"x-single-active-consumer": self._options.single_active_consumer})
+        if self._options.declare:
+            await self.ensure_exchange()
+            await self._call(lambda channel: channel.queue_bind(queue, self._address, "#"))
+        return queue
+
+    async def ensure_queue(self, name: str, arguments: dict[str, Any]) -> None:
+        arguments = {**arguments, "x-queue-type": self._options.queue_type}
+        if self._options.queue_type == "quorum":
+            arguments["x-delivery-limit"] = -1  # by default the twentieth redelivery discards the message
+        await self._ensure(
+            f"queue {name!r}",
+            lambda channel: channel.queue_declare(name, passive=True),
+            lambda channel: channel.queue_declare(name, durable=True, arguments=arguments),
+        )
+
+    async def _ensure_exchange(self, name: str, kind: str, arguments: dict[str, Any]) -> None:
+        await self._ensure(
+            f"exchange {name!r}",
+            lambda channel: channel.exchange_declare(name, passive=True),
+            lambda channel: channel.exchange_declare(
+                name, exchange_type=kind, durable=True, arguments=arguments
+            ),
+        )
+
+    async def _ensure(
+        self,
+        what: str,
+        check: Callable[[aiormq.Channel], Awaitable[object]],
+        declare: Callable[[aiormq.Channel], Awaitable[object]],
+    ) -> None:
+        try:
+            await self._call(check)
+        except ValueError:
+            raise SettingsError(
+                f"the {what} has a name that is too long, or that AMQP does not allow"
+            ) from None
+        except ChannelNotFoundEntity:
+            if not self._options.declare:
+                raise BrokerError(
+                    f"the {what} does not exist, and options.declare is false: create it"
+                ) from None
+            try:
+                await self._call(declare)
+            except ChannelAccessRefused as error:
+                raise BrokerError(f"the {what} does not exist, and this login may not create it") from error
+
+    async def count_unclaimed(self) -> spec.Queue.DeclareOk:
+        name = self.unclaimed
+        if name is None:
+            return spec.Queue.DeclareOk("", message_count=0, consumer_count=0)
+        return await self._call(lambda channel: channel.queue_declare(name, passive=True))
+
+    async def claim(self, queue: str) -> bool:
+        """Whether the unclaimed events are this group's, so that two new groups do not split them.
+
+        The claim is an exchange that routes nothing. Only a declaration with the same argument succeeds.
+        """
+        arguments = {"alternate-exchange": queue}
+        try:
+            await self._call(
+                lambda channel: channel.exchange_declare(self._claim, durable=True, arguments=arguments)
+            )
+        except ChannelPreconditionFailed:
+            return False
+        return True
+
+    async def drop_claim(self) -> None:
+        if self.unclaimed:
+            await self._call(lambda channel: channel.exchange_delete(self._claim))
+
+    async def _call(self, operation: Callable[[aiormq.Channel], Awaitable[T]]) -> T:
+        channel, self._channel = self._channel or await self._connection.channel(), None
+        result = await operation(channel)
+        self._channel = channel  # only now: an error closes the channel
+        return result

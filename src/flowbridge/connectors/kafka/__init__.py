@@ -1,0 +1,35 @@
+"""Apache Kafka: an address is a topic, and a group is a consumer group."""
+
+from typing import ClassVar
+
+from flowbridge import wire
+from flowbridge.connectors.kafka.cluster import Cluster
+from flowbridge.connectors.kafka.feed import KafkaFeed
+from flowbridge.connectors.kafka.options import KafkaOptions
+from flowbridge.connectors.kafka.sender import KafkaSender
+from flowbridge.connectors.protocol import Receiver, Source
+from flowbridge.settings import BrokerUrl, Table
+
+
+class KafkaConnector:
+    Options: ClassVar[type[Table]] = KafkaOptions
+    binding: ClassVar[wire.Binding] = wire.KAFKA
+
+    def __init__(self, url: BrokerUrl, options: KafkaOptions) -> None:
+        self._cluster = Cluster(url, options)
+
+    async def ping(self) -> None:
+        await self._cluster.ping()
+
+    async def sender(self, address: str, *, dead_letters_of: str | None = None) -> KafkaSender:
+        await self._cluster.ensure_topic(address, dead_letters_of=dead_letters_of)
+        return await KafkaSender.open(self._cluster, address)
+
+    async def subscribe(self, source: Source, receiver: Receiver) -> KafkaFeed:
+        await self._cluster.ensure_topic(source.address)
+        feed = KafkaFeed(self._cluster, source, receiver)
+        await feed.open()
+        return feed
+
+    async def close(self) -> None:
+        await self._cluster.close()

@@ -1,0 +1,92 @@
+"""Sends batches of messages to one topic."""
+
+import asyncio
+import random
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from aiokafka import AIOKafkaProducer, errors
+from murmurhash2 import murmurhash2
+
+from flowbridge.connectors.kafka.cluster import Cluster, starting, stop
+from flowbridge.errors import MessageRefused, describe
+from flowbridge.wire import Message
+
+_JAVA_SEED = 0x9747B28C
+_BATCH_BYTES = 512 * 1024
+_REFUSALS = (
+    errors.MessageSizeTooLargeError,
+    errors.RecordListTooLargeError,
+    errors.TopicAuthorizationFailedError,
+    errors.InvalidTopicError,
+    errors.UnknownError,  # aiokafka has no name for INVALID_RECORD
+    errors.CorruptRecordException,
+)
+
+
+def partition_of(key: bytes, partitions: int) -> int:
+    """The partition that Java's producer picks for a key."""
+    return (murmurhash2(key, _JAVA_SEED) & 0x7FFFFFFF) % partitions
+
+
+class KafkaSender:
+    max_sends = 1  # aiokafka has one request under way per broker in any case
+
+    def __init__(self, producer: AIOKafkaProducer, topic: str) -> None:
+        self._producer = producer
+        self._topic = topic
+
+    @classmethod
+    async def open(cls, cluster: Cluster, topic: str) -> Self:
+        producer = AIOKafkaProducer(
+            **cluster.client_arguments(),
+            acks="all",
+            enable_idempotence=True,
+            compression_type=cluster.options.compression,
+            # The topic's limit applies to a whole batch.
+            max_batch_size=min(_BATCH_BYTES, await cluster.max_message_bytes(topic) // 2),
+        )
+        async with starting(producer):
+            await producer.partitions_for(topic)
+        return cls(producer, topic)
+
+    async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
+        partitions = len(await self._producer.partitions_for(self._topic))
+        for_keyless = random.randrange(partitions)
+        shares: dict[int, list[int]] = {}
+        for index, message in enumerate(messages):
+            partition = for_keyless if message.key is None else partition_of(message.key, partitions)
+            shares.setdefault(partition, []).append(index)
+        failures: dict[int, Exception] = {}
+        sends = [
+            self._send_share(messages, share, partition, failures) for partition, share in shares.items()
+        ]
+        await (sends[0] if len(sends) == 1 else asyncio.gather(*sends))
+        return failures
+
+    async def _send_share(
+        self, messages: Sequence[Message], share: list[int], partition: int, failures: dict[int, Exception]
+    ) -> None:
+        """One batch at a time, so that nothing overtakes a batch that fails."""
+        while share:
+            batch = self._producer.create_batch()
+            for index in share:
+                message = messages[index]
+                if (
+                    batch.append(timestamp=None, key=message.key, value=message.body, headers=message.headers)
+                    is None
+                ):
+                    break
+            sent, share = share[: batch.record_count()], share[batch.record_count() :]
+            try:
+                await (await self._producer.send_batch(batch, self._topic, partition=partition))
+            except _REFUSALS as error:
+                refusal = MessageRefused(f"the topic {self._topic!r} refused it: {describe(error)}")
+                failures.update(dict.fromkeys(sent, refusal))
+            except Exception as error:
+                # A refused batch leaves a gap in the sequence numbers, and that too ends up here.
+                failures.update(dict.fromkeys(sent + share, error))
+                return
+
+    async def close(self) -> None:
+        await stop(self._producer)
