@@ -1,0 +1,195 @@
+"""The bridge between a workflow engine and its brokers."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeVar
+
+from cloudevents.core.base import BaseCloudEvent
+
+from flowbridge.bridge.running import Extensions, Running, Wiring
+from flowbridge.errors import FlowbridgeError, NotRunning, SettingsError, unknown_channel
+from flowbridge.event import Event
+from flowbridge.health import Health
+from flowbridge.inbound.channel import require_group
+from flowbridge.settings import FLOW_IN, Settings
+from flowbridge.spi import Decorator, EventPublisher, Handler, Subscription
+
+H = TypeVar("H", bound=Handler)
+D = TypeVar("D", bound=Decorator)
+
+
+class Bridge:
+    """Publishes an engine's events and feeds it those that arrive. Use it as `async with bridge:`.
+
+    Keyword arguments are settings. They override `FLOWBRIDGE_*` variables.
+    """
+
+    def __init__(self, url: str | Settings | None = None, **settings: Any) -> None:
+        if isinstance(url, Settings):
+            if settings:
+                raise SettingsError("give a Settings object or keyword settings, not both")
+            self._wiring = Wiring(url)
+        else:
+            self._wiring = Wiring(Settings(**settings) if url is None else Settings(url=url, **settings))
+        self._extensions = Extensions(self._wiring)
+        self._running: Running | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._stopped = asyncio.Event()
+        self._starting = asyncio.Lock()
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
+        """A bridge from a TOML file. `FLOWBRIDGE_*` variables override the file, and arguments both."""
+        return cls(Settings(path, **settings))
+
+    @property
+    def settings(self) -> Settings:
+        return self._wiring.settings
+
+    def __repr__(self) -> str:
+        return f"Bridge({self.settings.url!r}, service={self.settings.service!r})"
+
+    async def publish(self, event: BaseCloudEvent, *, channel: str | None = None) -> None:
+        """Returns when the broker has the event, or raises. `channel` bypasses the router."""
+        await self._started().publisher.publish(event, channel)
+
+    async def publish_many(self, events: Iterable[BaseCloudEvent], *, channel: str | None = None) -> None:
+        """Publishes in order, pipelined. `PublishError.failures` lists the events that failed."""
+        await self._started().publisher.publish_many(events, channel)
+
+    def add_decorator(self, decorator: D) -> D:
+        """Passes every outgoing event through a function, after correlation and before routing."""
+        self._extensions.decorators.append(decorator)
+        return decorator
+
+    def add_publisher(self, publisher: EventPublisher, *, channel: str | None = None) -> None:
+        """Also gives a publisher each event of one channel, or of all, once the broker has it."""
+        if not isinstance(publisher, EventPublisher):
+            raise TypeError(f"{publisher!r} is not an EventPublisher: it needs async `publish` and `close`")
+        publishers = self._extensions.publishers
+        if channel is not None and channel not in publishers:
+            raise unknown_channel("outgoing", channel, publishers)
+        for name in [channel] if channel else publishers:
+            publishers[name].append(publisher)
+
+    def replace_publisher(self, publisher: EventPublisher, *, channel: str | None = None) -> None:
+        """Gives a publisher the events of one channel, or of all, in place of the broker."""
+        if self._running:
+            raise FlowbridgeError("replace a publisher before the bridge starts")
+        self.add_publisher(publisher, channel=channel)
+        self._extensions.replaced.update([channel] if channel else self._extensions.publishers)
+
+    def on(self, type: str | None = None, *, channel: str = FLOW_IN) -> Callable[[H], H]:
+        """A decorator that subscribes a handler to a type, a glob, or all events."""
+        if callable(type):
+            raise TypeError("write @bridge.on() with its parentheses")
+
+        def register(handler: H) -> H:
+            self.subscribe(handler, type, channel=channel)
+            return handler
+
+        return register
+
+    def subscribe(self, handler: Handler, type: str | None = None, *, channel: str = FLOW_IN) -> Subscription:
+        """Calls the handler for a type, a glob, or all events, until the subscription is cancelled."""
+        handlers = self._extensions.handlers
+        if channel not in handlers:
+            raise unknown_channel("incoming", channel, handlers)
+        if self._running:
+            require_group(channel, self._wiring.incoming[channel])
+        return handlers[channel].add(handler, type)
+
+    async def deliver(self, event: BaseCloudEvent, *, channel: str = FLOW_IN) -> None:
+        """Takes an event from your own source. Returns once it is handled or dead-lettered."""
+        channels = self._started().incoming
+        if channel not in channels:
+            raise unknown_channel("incoming", channel, channels)
+        await channels[channel].deliver(Event.of(event))
+
+    def health(self) -> Health:
+        """The state of each channel. It does no I/O."""
+        return self._running.health() if self._running else Health(running=False, incoming={}, outgoing={})
+
+    def _started(self) -> Running:
+        if self._running is None or not self._running.publishing:
+            raise NotRunning(
+                "the bridge is not running: use it inside `async with bridge:`, or after `start()`"
+            )
+        return self._running
+
+    async def start(self) -> None:
+        """Connects, creates missing topology and begins to consume, or raises and names what is wrong."""
+        if self._running:
+            raise FlowbridgeError("the bridge is already running")
+        running = self._running = Running(self._wiring, self._extensions)
+        self._stopped, self._starting = asyncio.Event(), asyncio.Lock()  # this may be another event loop
+        try:
+            async with self._starting:
+                await running.start()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        """Stops fetching, finishes running handlers, flushes publishes and closes. Safe to call again."""
+        if self._running is None:
+            return
+        running = self._running
+        if self._stopping is None:
+            self._stopping = asyncio.create_task(self._stop(running), name="flowbridge stop")
+        caller = asyncio.current_task()
+        # A handler that waited for the stop would be waiting for itself.
+        if not any(channel.dispatcher.workers.includes(caller) for channel in running.incoming.values()):
+            await asyncio.shield(self._stopping)
+
+    async def _stop(self, running: Running) -> None:
+        try:
+            async with self._starting:
+                await running.stop()
+        finally:
+            self._running = self._stopping = None
+            self._stopped.set()
+
+    async def close(self) -> None:
+        """`stop`, by the name that `EventPublisher` gives it."""
+        await self.stop()
+
+    async def run(self) -> None:
+        """Runs until SIGTERM, SIGINT, `stop()` or cancellation, then stops gracefully."""
+        signalled = asyncio.Event()
+        with _on_signals(signalled.set):
+            try:
+                if self._running is None:
+                    await self.start()
+                waits = [asyncio.create_task(event.wait()) for event in (signalled, self._stopped)]
+                try:
+                    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    for wait in waits:
+                        wait.cancel()
+            finally:
+                await self.stop()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+
+@contextmanager
+def _on_signals(callback: Callable[[], None]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    previous = {}
+    with suppress(ValueError):  # only the main thread gets signals
+        for number in (signal.SIGTERM, signal.SIGINT):
+            previous[number] = signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

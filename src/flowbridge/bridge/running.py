@@ -1,0 +1,126 @@
+"""The connections and channels of a bridge, from one start to its stop."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+
+from flowbridge.connectors import Connector
+from flowbridge.connectors.link import Link, make_connector
+from flowbridge.correlation import Correlation
+from flowbridge.errors import BrokerError
+from flowbridge.health import Health
+from flowbridge.inbound.channel import IncomingChannel, require_group
+from flowbridge.inbound.handlers import Handlers
+from flowbridge.outbound.channel import OutgoingChannel
+from flowbridge.outbound.publisher import Publisher
+from flowbridge.outbound.router import Router
+from flowbridge.settings import Channel, Settings
+from flowbridge.spi import Decorator, EventPublisher
+
+log = logging.getLogger("flowbridge")
+
+
+class Wiring:
+    """The settings, with a connector for each channel. Channels on the same broker share theirs."""
+
+    def __init__(self, settings: Settings, connector: Connector | None = None) -> None:
+        self.settings = settings
+        self.incoming = settings.incoming_channels()
+        self.outgoing = settings.outgoing_channels()
+        self._connectors: list[tuple[Channel, Connector]] = []
+        for name, channel in (*self.incoming.items(), *self.outgoing.items()):
+            if self.connector(channel) is None:
+                self._connectors.append((channel, connector or make_connector(name, channel)))
+
+    def connector(self, channel: Channel) -> Connector | None:
+        for other, connector in self._connectors:
+            if (other.url, other.options) == (channel.url, channel.options):
+                return connector
+        return None
+
+
+class Extensions:
+    """What users have added in code. It outlasts a stop."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        settings = wiring.settings
+        self.handlers = {name: Handlers() for name in wiring.incoming}
+        self.publishers: dict[str, list[EventPublisher]] = {name: [] for name in wiring.outgoing}
+        self.replaced: set[str] = set()
+        self.decorators: list[Decorator] = [Correlation(settings.instance_attribute, settings.task_attribute)]
+
+
+class Running:
+    def __init__(self, wiring: Wiring, extensions: Extensions) -> None:
+        settings = wiring.settings
+        for name, channel in wiring.incoming.items():
+            if extensions.handlers[name].count:
+                require_group(name, channel)
+        self._wiring = wiring
+        self._publishers = extensions.publishers
+        self._links: dict[Connector, Link] = {}
+        self.incoming = {
+            name: IncomingChannel(
+                name, channel, extensions.handlers[name], self._link(channel), settings.instance_attribute
+            )
+            for name, channel in wiring.incoming.items()
+        }
+        outgoing = {
+            name: OutgoingChannel(
+                channel,
+                None if name in extensions.replaced else self._link(channel),
+                extensions.publishers[name],
+                settings.instance_attribute,
+            )
+            for name, channel in wiring.outgoing.items()
+        }
+        self._outlets = {name: channel.outlet for name, channel in outgoing.items() if channel.outlet}
+        router = Router(settings.lifecycle_prefixes, settings.lifecycle)
+        self.publisher = Publisher(outgoing, router, extensions.decorators)
+        self.publishing = False
+
+    def _link(self, channel: Channel) -> Link:
+        connector = self._wiring.connector(channel)
+        assert connector
+        return self._links.setdefault(connector, Link(connector, channel.url, channel.connect_timeout))
+
+    async def start(self) -> None:
+        await _all_or_name_each(link.connect() for link in self._links.values())
+        await _all_or_name_each(
+            [outlet.open() for outlet in self._outlets.values()]
+            + [channel.open() for channel in self.incoming.values()]
+        )
+        self.publishing = True
+        for channel in self.incoming.values():
+            channel.start()
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(channel.stop() for channel in self.incoming.values()))
+        self.publishing = False  # not sooner: the last handlers may publish
+        await asyncio.gather(*(outlet.close() for outlet in self._outlets.values()))
+        for publisher in _each_once(self._publishers):
+            try:
+                await publisher.close()
+            except Exception:
+                log.exception("the publisher %r failed to close", publisher)
+        await asyncio.gather(*(link.close() for link in self._links.values()))
+
+    def health(self) -> Health:
+        return Health(
+            running=self.publishing,
+            incoming={name: channel.health() for name, channel in self.incoming.items()},
+            outgoing={name: outlet.health() for name, outlet in self._outlets.items()},
+        )
+
+
+def _each_once(publishers: Mapping[str, Sequence[EventPublisher]]) -> Iterable[EventPublisher]:
+    return {id(publisher): publisher for each in publishers.values() for publisher in each}.values()
+
+
+async def _all_or_name_each(steps: Iterable[Awaitable[None]]) -> None:
+    """One start-up names everything that is missing, not only the first."""
+    errors = [error for error in await asyncio.gather(*steps, return_exceptions=True) if error is not None]
+    if len(errors) > 1 and all(isinstance(error, BrokerError) for error in errors):
+        raise BrokerError("\n".join(dict.fromkeys(map(str, errors)))) from errors[0]
+    if errors:
+        raise next((error for error in errors if not isinstance(error, BrokerError)), errors[0])

@@ -1,0 +1,201 @@
+"""What happens to one delivery: decode it, call its handlers, then acknowledge, retry or dead-letter."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from math import inf
+from time import monotonic
+from typing import Any
+
+from flowbridge import wire
+from flowbridge.backoff import backoff
+from flowbridge.connectors import Delivery
+from flowbridge.correlation import CAUSE
+from flowbridge.errors import BrokerError, DoNotRetry, FlowbridgeError, InvalidEvent
+from flowbridge.event import Event
+from flowbridge.event.attributes import quote
+from flowbridge.inbound.dead_letters import DeadLetters
+from flowbridge.inbound.handlers import Handlers
+from flowbridge.inbound.workers import Job, Worker, Workers
+from flowbridge.settings import Incoming
+from flowbridge.spi import Handler
+
+log = logging.getLogger("flowbridge")
+
+
+class NoHandler(FlowbridgeError):
+    """The reason on the dead letter of an event that no handler matches."""
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        channel: str,
+        settings: Incoming,
+        handlers: Handlers,
+        dead_letters: DeadLetters,
+        instance_attribute: str,
+    ) -> None:
+        self.workers = Workers(settings, self._attempt, may_start=lambda: handlers.count)
+        self.handled = self.retried = self.dead_lettered = self.unmatched = 0
+        self.dead_letter_error: str | None = None
+        self._channel = channel
+        self._settings = settings
+        self._max_bytes = settings.max_event_bytes
+        self._timeout = settings.handler_timeout
+        self._handlers = handlers
+        self._dead_letters = dead_letters
+        self._instance_attribute = instance_attribute
+        self._threads = ThreadPoolExecutor(settings.concurrency, f"flowbridge {channel}")
+
+    def receive(self, deliveries: Sequence[Delivery]) -> None:
+        now, add = monotonic(), self.workers.lanes.add
+        for delivery in deliveries:
+            key, event = delivery.key or None, None
+            if key is None:
+                try:
+                    event = self._decode(delivery)
+                    key = wire.key_of(event, self._instance_attribute)
+                except InvalidEvent:
+                    pass  # its attempt will find the same
+            add(key, Job(delivery, key, now, event))
+        self.workers.hire()
+
+    async def recall(self) -> None:
+        await self.workers.recall()
+        self.dead_letter_error = None
+
+    def _decode(self, delivery: Delivery) -> Event:
+        size = delivery.window.unfinished.get(delivery.position, 0)
+        if size > self._max_bytes:
+            raise InvalidEvent(
+                f"the message takes {size} bytes; the limit is {self._max_bytes} (max_event_bytes)"
+            )
+        return wire.decode(delivery)
+
+    async def _attempt(self, job: Job, worker: Worker) -> float | None:
+        if job.dead_letter_attempts:
+            return await self._dead_letter(job)
+        job.attempts += 1
+        try:
+            event: Event | None = job.event or self._decode(job.delivery)
+        except InvalidEvent as error:
+            job.error = error
+            return await self._dead_letter(job)
+        assert event
+        job.event = failure = None
+        subscriptions = self._handlers.matching[event.get_type()]
+        if not subscriptions:
+            self._unmatched(job, event)
+        for subscription in subscriptions:
+            if subscription in job.settled or not subscription.active:
+                continue
+            if worker.abandoned:
+                raise asyncio.CancelledError
+            # Each call gets the event as it arrived, whatever an earlier one did to its data.
+            fresh, event = event or self._decode(job.delivery), None
+            CAUSE.set(fresh)
+            context = copy_context()
+            worker.deadline = monotonic() + self._timeout
+            try:
+                handler: Any = subscription.handler
+                await (handler(fresh) if subscription.is_async else self._in_thread(handler, fresh))
+            except (DoNotRetry, InvalidEvent) as error:
+                job.error = error
+            except (KeyboardInterrupt, SystemExit, GeneratorExit):
+                raise
+            except BaseException as error:
+                failure = self._failure(error, job, worker)
+                continue
+            finally:
+                worker.deadline, worker.overdue = inf, False
+                worker.spent = worker.spent or _differs(context)
+            job.settled += (subscription,)
+        if failure is not None:
+            return await self._retry_or_dead_letter(job, failure)
+        if job.error is not None:
+            return await self._dead_letter(job)
+        self.handled += bool(subscriptions)
+        job.delivery.acknowledge()
+        return None
+
+    def _unmatched(self, job: Job, event: Event) -> None:
+        self.unmatched += 1
+        if self._settings.unmatched == "dead-letter" and job.error is None:
+            job.error = NoHandler(f"no handler on {self._channel!r} matches the type {quote(event.type)}")
+
+    def _failure(self, error: BaseException, job: Job, worker: Worker) -> BaseException:
+        cancelled = isinstance(error, asyncio.CancelledError) and worker.task.cancelling()
+        if worker.abandoned or (cancelled and not worker.overdue):
+            job.attempts -= 1  # the cancellation came from outside, and is not the event's fault
+            raise asyncio.CancelledError
+        if cancelled:
+            worker.task.uncancel()
+            return TimeoutError(f"the handler did not return in {self._timeout:g} s (handler_timeout)")
+        return error
+
+    async def _in_thread(self, handler: Handler, event: Event) -> None:
+        call = asyncio.get_running_loop().run_in_executor(self._threads, copy_context().run, handler, event)
+        while not call.done():
+            # A thread cannot be interrupted, and nothing of its key may run beside it.
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([call])
+        result = call.result()
+        if inspect.isawaitable(result):  # from a lambda or a wrapper around a coroutine function
+            await result
+
+    async def _retry_or_dead_letter(self, job: Job, failure: BaseException) -> float | None:
+        retry = self._settings.retry
+        if job.attempts >= retry.attempts:
+            job.error = job.error or failure
+            return await self._dead_letter(job)
+        self.retried += 1
+        log.warning(
+            "attempt %d of %d at %s on %r failed with %s",
+            *(job.attempts, retry.attempts, self._name(job), self._channel, type(failure).__name__),
+        )
+        return backoff(job.attempts, retry.delay, retry.max_delay)
+
+    async def _dead_letter(self, job: Job) -> float | None:
+        assert job.error is not None
+        job.dead_letter_attempts += 1
+        try:
+            await self._dead_letters.send(job.delivery, job.error, job.attempts)
+        except BrokerError as error:
+            self.dead_letter_error = (
+                f"cannot dead-letter {self._name(job)}, so it stays unacknowledged: {error}"
+            )
+            log.error("%s", self.dead_letter_error)
+            return backoff(job.dead_letter_attempts, 0.5, 30)
+        self.dead_letter_error = None
+        self.dead_lettered += 1
+        log.error(
+            "%s on %r went to %r",
+            self._name(job),
+            self._channel,
+            self._settings.dead_letter,
+            exc_info=job.error,
+        )
+        job.delivery.acknowledge()
+        return None
+
+    def _name(self, job: Job) -> str:
+        try:
+            return repr(self._decode(job.delivery))
+        except InvalidEvent:
+            return "an invalid message"
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
+
+def _differs(before: object) -> bool:
+    """Whether a handler left context variables set, which the next event on this task must not see."""
+    try:
+        return copy_context() != before
+    except Exception:  # they hold values that cannot be compared
+        return True

@@ -1,0 +1,82 @@
+"""Which handlers an event's type calls for."""
+
+import inspect
+import re
+from collections.abc import Callable
+from fnmatch import translate
+from itertools import count
+from threading import Lock
+
+from flowbridge.cache import BoundedCache
+from flowbridge.spi import Handler
+
+_GLOB = re.compile(r"[*?\[]")
+
+
+class Subscription:
+    """One handler's place on a channel."""
+
+    def __init__(self, handler: Handler, type: str, number: int, owner: "Handlers") -> None:
+        if not callable(handler):
+            raise TypeError(f"a handler is a function that takes an event, not {handler!r}")
+        if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+            raise TypeError(f"the handler {handler!r} is a generator, so calling it would handle nothing")
+        self.handler = handler
+        self.type = type
+        self.number = number
+        self.active = True
+        self.is_async = any(map(inspect.iscoroutinefunction, (handler, handler.__class__.__call__)))
+        self._owner = owner
+
+    def cancel(self) -> None:
+        """Starts the handler no more. A call that is running finishes."""
+        self._owner.remove(self)
+
+
+class Handlers:
+    """It may be changed from any thread, since plain handlers run in threads."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.on_change: Callable[[], object] | None = None
+        """Called when the first handler comes, and when the last one goes."""
+        self.matching = BoundedCache(self._match)
+        self._by_type: dict[str, set[Subscription]] = {}
+        self._globs: dict[str, re.Pattern[str]] = {}
+        self._numbers = count()
+        self._lock = Lock()
+
+    def add(self, handler: Handler, type: str | None) -> Subscription:
+        if type is not None and not (isinstance(type, str) and type):
+            raise TypeError(f"an event type is a string or a glob, not {type!r}; for all types, give none")
+        subscription = Subscription(handler, type or "*", next(self._numbers), self)
+        with self._lock:
+            if subscription.type not in self._globs and _GLOB.search(subscription.type):
+                self._globs[subscription.type] = re.compile(translate(subscription.type))
+            self._by_type.setdefault(subscription.type, set()).add(subscription)
+            self._changed(+1)
+        return subscription
+
+    def remove(self, subscription: Subscription) -> None:
+        with self._lock:
+            if subscription.active:
+                subscription.active = False
+                self._by_type[subscription.type].remove(subscription)
+                if not self._by_type[subscription.type]:
+                    del self._by_type[subscription.type]
+                    self._globs.pop(subscription.type, None)
+                self._changed(-1)
+
+    def _changed(self, step: int) -> None:
+        self.matching = BoundedCache(self._match)
+        self.count += step
+        if self.on_change and 0 in (self.count, self.count - step):
+            self.on_change()
+
+    def _match(self, type: str) -> tuple[Subscription, ...]:
+        with self._lock:
+            found = set(self._by_type.get(type, ()))
+            for glob, pattern in self._globs.items():
+                if pattern.match(type):
+                    found |= self._by_type[glob]
+        return tuple(sorted(found, key=lambda subscription: subscription.number))

@@ -1,0 +1,70 @@
+"""An outgoing channel: the broker's address and users' own publishers."""
+
+from collections.abc import Awaitable, Sequence
+
+from msgspec.structs import replace
+
+from flowbridge import wire
+from flowbridge.connectors.link import Link
+from flowbridge.errors import InvalidEvent
+from flowbridge.event import Event
+from flowbridge.outbound.outlet import Failures, Outlet
+from flowbridge.settings import Outgoing
+from flowbridge.spi import EventPublisher
+
+
+class Batch:
+    """Events on their way to one channel."""
+
+    __slots__ = ("events", "messages", "size")
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.messages: list[wire.Message] = []
+        self.size = 0
+
+
+class OutgoingChannel:
+    def __init__(
+        self,
+        settings: Outgoing,
+        link: Link | None,
+        publishers: Sequence[EventPublisher],
+        instance_attribute: str,
+    ) -> None:
+        """Without a link, the publishers take the place of the broker."""
+        self.outlet = link and Outlet(link, settings.address, settings.publish_timeout)
+        self._publishers = publishers
+        self._mode = settings.mode
+        self._max_bytes = settings.max_event_bytes
+        self._instance_attribute = instance_attribute
+        binding = link.connector.binding if link else wire.KAFKA
+        self._binding = replace(binding, prefix=settings.header_prefix or binding.prefix)
+
+    def add(self, batch: Batch, event: Event) -> int:
+        """Encodes the event into the batch, and returns its size."""
+        message = wire.encode(event, self._mode, self._binding, self._instance_attribute)
+        size = message.weigh()
+        if size > self._max_bytes:
+            raise InvalidEvent(
+                f"the event takes {size} bytes; the limit is {self._max_bytes} (max_event_bytes)"
+            )
+        batch.events.append(event)
+        batch.messages.append(message)
+        batch.size += size
+        return size
+
+    def send(self, batch: Batch) -> Awaitable[Failures]:
+        """Takes the batch's place in the order now. Await the results in the order of the calls."""
+        confirmed = self.outlet.send(batch.messages, batch.size) if self.outlet else None
+        return self._also_publish(batch, confirmed) if self._publishers or confirmed is None else confirmed
+
+    async def _also_publish(self, batch: Batch, confirmed: Awaitable[Failures] | None) -> Failures:
+        failures = await confirmed if confirmed else {}
+        for index, event in enumerate(batch.events):
+            for publisher in () if index in failures else self._publishers:
+                try:
+                    await publisher.publish(event)
+                except Exception as error:
+                    failures.setdefault(index, error)
+        return failures

@@ -1,0 +1,116 @@
+"""Takes events from `publish` through the decorators and the router to their channels."""
+
+from collections import deque
+from collections.abc import Awaitable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cloudevents.core.base import BaseCloudEvent
+
+from flowbridge.errors import BrokerError, Failure, MessageRefused, PublishError, describe, unknown_channel
+from flowbridge.event import Event
+from flowbridge.outbound.channel import Batch, OutgoingChannel
+from flowbridge.outbound.outlet import MAX_BYTES, MAX_MESSAGES, Failures
+from flowbridge.outbound.router import Router
+from flowbridge.spi import Decorator
+
+
+class _Sent(NamedTuple):
+    given: list[tuple[int, BaseCloudEvent]]
+    answer: Awaitable[Failures]
+
+
+class Publisher:
+    def __init__(
+        self, channels: Mapping[str, OutgoingChannel], router: Router, decorators: Sequence[Decorator]
+    ) -> None:
+        self._channels = channels
+        self._router = router
+        self._decorators = decorators
+
+    async def publish(self, given: BaseCloudEvent, channel: str | None) -> None:
+        event = self._decorate(given)
+        name = channel or self._router.channel_for(event)
+        if name is None:
+            return
+        target, batch = self._channel(name), Batch()
+        target.add(batch, event)
+        if failures := await target.send(batch):
+            error = failures[0]
+            text = f"{event!r} was not published on {name!r}: {describe(error)}"
+            raise PublishError(text, [Failure(0, given, error)]) from error
+
+    async def publish_many(self, events: Iterable[BaseCloudEvent], channel: str | None) -> None:
+        if channel:
+            self._channel(channel)
+        remaining = enumerate(events)
+        failures: list[Failure] = []
+        under_way: deque[list[_Sent]] = deque()
+        outage, more = None, True
+        try:
+            while more or under_way:
+                # The next chunk is encoded while the broker works on the last.
+                while more and len(under_way) < 2:
+                    chunk, more = self._send_chunk(remaining, channel, failures)
+                    under_way.append(chunk)
+                for given, answer in under_way[0]:
+                    for index, error in (await answer).items():
+                        failures.append(Failure(*given[index], error))
+                        if isinstance(error, BrokerError) and not isinstance(error, MessageRefused):
+                            outage, more = (
+                                error,
+                                False,
+                            )  # waiting out each chunk's deadline would take for ever
+                under_way.popleft()
+        finally:
+            for _, answer in (sent for chunk in under_way for sent in chunk):
+                if isinstance(answer, Coroutine):
+                    answer.close()
+        if outage:
+            unsent = BrokerError(f"it was not sent, as an earlier event failed: {outage}")
+            failures += [Failure(position, event, unsent) for position, event in remaining]
+        if failures:
+            failures.sort(key=lambda failure: failure.position)
+            first = failures[0]
+            raise PublishError(
+                f"{len(failures)} of the events were not published, and `failures` lists them. "
+                f"The first, at position {first.position}: {describe(first.error)}",
+                failures,
+            ) from first.error
+
+    def _send_chunk(
+        self, remaining: Iterator[tuple[int, BaseCloudEvent]], channel: str | None, failures: list[Failure]
+    ) -> tuple[list[_Sent], bool]:
+        """Sends as many events as make a good batch, and says whether there may be more."""
+        batches: dict[str, tuple[OutgoingChannel, Batch, list[tuple[int, BaseCloudEvent]]]] = {}
+        size, more = 0, False
+        for count, numbered in enumerate(remaining, 1):
+            try:
+                event = self._decorate(numbered[1])
+                name = channel or self._router.channel_for(event)
+                if name is not None:
+                    if name not in batches:
+                        batches[name] = self._channel(name), Batch(), []
+                    target, batch, given = batches[name]
+                    size += target.add(batch, event)
+                    given.append(numbered)
+            except Exception as error:
+                failures.append(Failure(*numbered, error))
+            if count >= MAX_MESSAGES // 2 or size >= MAX_BYTES // 2:
+                more = True
+                break
+        return [_Sent(given, target.send(batch)) for target, batch, given in batches.values() if given], more
+
+    def _decorate(self, given: BaseCloudEvent) -> Event:
+        event = Event.of(given)
+        for decorator in self._decorators:
+            decorated = decorator(event)
+            if decorated is not event:
+                if not hasattr(decorated, "get_attributes"):
+                    raise TypeError(f"the decorator {decorator!r} must return an event")
+                event = Event.of(decorated)
+        return event
+
+    def _channel(self, name: str) -> OutgoingChannel:
+        if name not in self._channels:
+            raise unknown_channel("outgoing", name, self._channels)
+        return self._channels[name]

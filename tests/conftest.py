@@ -1,0 +1,90 @@
+import os
+
+import pytest
+import trustme
+from cryptography.hazmat.primitives import serialization
+from hypothesis import settings
+
+from flowbridge.testing.contract import Site
+from tests.sandbox import Sandbox, Unavailable
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_outside(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("FLOWBRIDGE_") and not name.startswith("FLOWBRIDGE_TEST_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("certificates")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(directory / "ca.pem")
+    trustme.CA().cert_pem.write_to_path(directory / "other-ca.pem")
+    for name in ("server", "client"):
+        issued = authority.issue_cert("127.0.0.1")
+        key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None)
+        pkcs8 = key.private_bytes(  # the only form that Kafka reads
+            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
+        (directory / f"{name}.pem").write_bytes(pkcs8 + issued.cert_chain_pems[0].bytes())
+    return directory
+
+
+@pytest.fixture(scope="session")
+def sandboxes(tmp_path_factory, certificates):
+    """Gives the session's own broker of a name, started if it is not up."""
+    directory = tmp_path_factory.mktemp("brokers")
+    started = {}
+
+    def sandbox(name):
+        broker = started.setdefault(name, Sandbox(name, directory, certificates))
+        try:
+            broker.up()
+        except Unavailable as advice:
+            del started[name]
+            (pytest.fail if os.environ.get("FLOWBRIDGE_TEST_REQUIRE_BROKERS") else pytest.skip)(str(advice))
+        return broker
+
+    yield sandbox
+    for broker in started.values():
+        broker.down()
+
+
+@pytest.fixture
+def url_of(sandboxes):
+    def url(name):
+        if name == "memory":
+            return "memory://"
+        return os.environ.get(f"FLOWBRIDGE_TEST_{name.upper()}_URL") or sandboxes(name).url
+
+    return url
+
+
+@pytest.fixture(params=["memory", "kafka", "amqp"])
+def site(request, url_of):
+    return Site(url_of(request.param))
+
+
+@pytest.fixture(params=["kafka", "amqp"])
+def real_site(request, url_of):
+    return Site(url_of(request.param))
+
+
+@pytest.fixture(params=["kafka", "amqp"])
+def sandbox(request, sandboxes):
+    return sandboxes(request.param)
+
+
+@pytest.fixture
+def kafka(url_of):
+    return Site(url_of("kafka"))
+
+
+@pytest.fixture
+def amqp(url_of):
+    return Site(url_of("amqp"))

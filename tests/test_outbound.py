@@ -1,0 +1,183 @@
+import asyncio
+
+import pytest
+from cloudevents.core.v1.event import CloudEvent
+
+from flowbridge import (
+    Bridge,
+    Event,
+    EventConsumer,
+    EventPublisher,
+    InvalidEvent,
+    NotRunning,
+    PublishError,
+    SettingsError,
+    workflow_context,
+)
+from flowbridge.testing.contract import numbered
+
+STARTED = "io.serverlessworkflow.workflow.started.v1"
+
+
+def event(type="order.placed", **more):
+    return Event(type=type, source="/test", **more)
+
+
+class Recorder:
+    def __init__(self, fail_on=None):
+        self.types, self.closed, self.fail_on = [], 0, fail_on
+
+    async def publish(self, event):
+        if event.type == self.fail_on:
+            raise ConnectionError("the audit log is down")
+        self.types.append(event.type)
+
+    async def close(self):
+        self.closed += 1
+
+
+def test_the_bridge_satisfies_both_protocols():
+    assert isinstance(Bridge(), EventPublisher)
+    assert isinstance(Bridge(), EventConsumer)
+
+
+@pytest.mark.parametrize(
+    ("type", "channel"),
+    [
+        ("com.acme.order.placed", "flow-out"),
+        ("io.serverlessworkflowish.placed", "flow-out"),
+        (STARTED, "flow-lifecycle-out"),
+        ("org.open-workflow-specification.task.started.v1", "flow-lifecycle-out"),
+        ("org.openworkflow.task.started.v1", "flow-lifecycle-out"),
+    ],
+)
+async def test_the_router_goes_by_type(flowbridge_harness, type, channel):
+    harness = await flowbridge_harness()
+    await harness.bridge.publish(CloudEvent({"type": type, "source": "/sdk"}, {"a": 1}))
+    assert [(each.type, each.data) for each in harness.published(channel=channel)] == [(type, {"a": 1})]
+    assert len(harness.published()) == 1
+
+
+async def test_prefixes_are_a_setting_and_a_channel_bypasses_the_router(flowbridge_harness):
+    harness = await flowbridge_harness(Bridge(lifecycle_prefixes=["engine."]))
+    await harness.bridge.publish_many([event("engine.a"), event(STARTED)])
+    await harness.bridge.publish(event("engine.b"), channel="flow-out")
+    assert [each.type for each in harness.published(channel="flow-out")] == [STARTED, "engine.b"]
+    assert [each.type for each in harness.published(channel="flow-lifecycle-out")] == ["engine.a"]
+
+
+async def test_lifecycle_can_be_switched_off(flowbridge_harness):
+    harness = await flowbridge_harness(Bridge(lifecycle=False))
+    await harness.bridge.publish(event(STARTED))
+    await harness.bridge.publish_many([event(STARTED), event()])
+    assert [each.type for each in harness.published()] == ["order.placed"]
+
+
+async def test_a_workflow_marks_its_events_and_what_they_have_is_kept(flowbridge_harness):
+    harness = await flowbridge_harness(Bridge(instance_attribute="run", task_attribute="step"))
+    plain = event()
+    with workflow_context("i-1", "pack"):
+        await harness.bridge.publish_many([plain, event(step="own"), event(run="other")])
+    await harness.bridge.publish(plain)
+    assert [each.extensions for each in harness.published()] == [
+        {"run": "i-1", "step": "pack"},
+        {"run": "i-1", "step": "own"},
+        {"run": "other"},
+        {},
+    ]
+
+
+async def test_an_event_published_in_a_handler_inherits_from_its_cause(flowbridge_harness):
+    harness = await flowbridge_harness()
+    inherited = {"flowinstanceid": "i-1", "flowtaskid": "t-1", "correlationid": "c-1"}
+
+    @harness.bridge.on()
+    async def react(cause):
+        await harness.bridge.publish_many([event("reply"), cause])
+
+    await harness.send(event(id="cause", tenant="not inherited", **inherited))
+    reply, passed_on = harness.published()
+    assert reply.extensions == inherited | {"causationid": "cause"}
+    assert "causationid" not in passed_on.extensions
+
+
+async def test_decorators_run_in_order_before_routing(flowbridge_harness):
+    harness = await flowbridge_harness()
+    harness.bridge.add_decorator(lambda each: each.replace(tenant="acme"))
+    harness.bridge.add_decorator(lambda each: each.replace(type=STARTED, seen=each.get_extension("tenant")))
+    await harness.bridge.publish(event())
+    assert harness.published(channel="flow-lifecycle-out")[0].extensions == {"tenant": "acme", "seen": "acme"}
+    harness.bridge.add_decorator(lambda each: None)
+    with pytest.raises(TypeError, match="must return an event"):
+        await harness.bridge.publish(event())
+
+
+async def test_own_publishers_are_added_or_replace_the_broker(flowbridge_harness):
+    bridge, audit, lifecycle = Bridge(), Recorder(fail_on="bad"), Recorder()
+    bridge.add_publisher(audit)
+    bridge.replace_publisher(lifecycle, channel="flow-lifecycle-out")
+    harness = await flowbridge_harness(bridge)
+    await bridge.publish_many([event("a"), event(STARTED)])
+    with pytest.raises(PublishError, match="audit log is down"):
+        await bridge.publish(event("bad"))
+    await bridge.close()
+    assert [each.type for each in harness.published()] == ["a", "bad"]
+    assert (audit.types, lifecycle.types) == (["a", STARTED], [STARTED])
+    assert (audit.closed, lifecycle.closed) == (1, 1)
+
+
+async def test_publish_many_says_which_events_failed_and_sends_the_rest(flowbridge_harness):
+    harness = await flowbridge_harness(Bridge(max_event_bytes=1000))
+    events = numbered(2500)
+    events[3], events[1200], events[2499] = (
+        event(data=float("inf")),
+        {"type": "a dict"},
+        event(data="x" * 1000),
+    )
+    with pytest.raises(PublishError, match="3 of the events") as raised:
+        await harness.bridge.publish_many(iter(events))
+    failures = raised.value.failures
+    assert [(each.position, each.event) for each in failures] == [(at, events[at]) for at in (3, 1200, 2499)]
+    assert all(isinstance(each.error, InvalidEvent) for each in failures)
+    assert "max_event_bytes" in str(failures[2].error)
+    assert [each.data for each in harness.published()] == [n for n in range(2499) if n not in (3, 1200)]
+
+
+async def test_publish_many_takes_only_as_many_events_as_it_can_send():
+    ahead = []
+    async with Bridge() as bridge:
+
+        def events():
+            for n in range(20_000):
+                if n % 500 == 0:
+                    ahead.append(n - bridge.health().outgoing["flow-out"].published)
+                yield event()
+
+        await bridge.publish_many(events())
+        assert bridge.health().outgoing["flow-out"].published == 20_000
+    assert max(ahead) <= 4000
+
+
+async def test_a_full_memory_broker_refuses_and_keeps_what_it_has():
+    bridge = Bridge(address="a", options={"max_backlog_bytes": 1000}, publish_timeout=0.2)
+    async with bridge:
+        with pytest.raises(PublishError, match="max_backlog_bytes") as raised:
+            await bridge.publish_many(numbered(10_000))
+        confirmed = bridge.health().outgoing["flow-out"].published
+        assert [each.position for each in raised.value.failures] == list(range(confirmed, 10_000))
+        received = asyncio.Queue()
+        bridge.subscribe(received.put)
+        assert [(await received.get()).data for _ in range(confirmed)] == list(range(confirmed))
+
+
+async def test_publishing_needs_a_running_bridge_and_a_known_channel():
+    bridge = Bridge()
+    with pytest.raises(NotRunning, match="async with bridge"):
+        await bridge.publish(event())
+    async with bridge:
+        with pytest.raises(SettingsError, match="Did you mean 'flow-out'"):
+            await bridge.publish(event(), channel="flow-otu")
+        with pytest.raises(InvalidEvent, match="a dict is not an event"):
+            await bridge.publish({"type": "a"})
+    with pytest.raises(NotRunning):
+        await bridge.publish_many([event()])
