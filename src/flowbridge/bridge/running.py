@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from flowbridge.connectors import Connector
-from flowbridge.connectors.link import Link, make_connector
+from flowbridge.connectors.link import Link, all_or_name_each, make_connector
 from flowbridge.correlation import Correlation
-from flowbridge.errors import BrokerError
 from flowbridge.health import Health
 from flowbridge.inbound.channel import IncomingChannel, require_group
 from flowbridge.inbound.handlers import Handlers
@@ -85,8 +84,8 @@ class Running:
         return self._links.setdefault(connector, Link(connector, channel.url, channel.connect_timeout))
 
     async def start(self) -> None:
-        await _all_or_name_each(link.connect() for link in self._links.values())
-        await _all_or_name_each(
+        await all_or_name_each(link.connect() for link in self._links.values())
+        await all_or_name_each(
             [outlet.open() for outlet in self._outlets.values()]
             + [channel.open() for channel in self.incoming.values()]
         )
@@ -115,12 +114,3 @@ class Running:
 
 def _each_once(publishers: Mapping[str, Sequence[EventPublisher]]) -> Iterable[EventPublisher]:
     return {id(publisher): publisher for each in publishers.values() for publisher in each}.values()
-
-
-async def _all_or_name_each(steps: Iterable[Awaitable[None]]) -> None:
-    """One start-up names everything that is missing, not only the first."""
-    errors = [error for error in await asyncio.gather(*steps, return_exceptions=True) if error is not None]
-    if len(errors) > 1 and all(isinstance(error, BrokerError) for error in errors):
-        raise BrokerError("\n".join(dict.fromkeys(map(str, errors)))) from errors[0]
-    if errors:
-        raise next((error for error in errors if not isinstance(error, BrokerError)), errors[0])

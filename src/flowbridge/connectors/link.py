@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from typing import TypeVar
@@ -107,3 +107,12 @@ async def cancel(*tasks: asyncio.Task[None] | None) -> None:
             task.cancel()
         _, rest = await asyncio.wait(pending, timeout=_CLOSE_TIMEOUT)
         pending = list(rest)
+
+
+async def all_or_name_each(steps: Iterable[Awaitable[None]]) -> None:
+    """One start-up names everything that is missing, not only the first."""
+    errors = [error for error in await asyncio.gather(*steps, return_exceptions=True) if error is not None]
+    if len(errors) > 1 and all(isinstance(error, BrokerError) for error in errors):
+        raise BrokerError("\n".join(dict.fromkeys(map(str, errors)))) from errors[0]
+    if errors:
+        raise next((error for error in errors if not isinstance(error, BrokerError)), errors[0])

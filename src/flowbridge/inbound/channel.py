@@ -7,7 +7,7 @@ from contextlib import suppress
 from flowbridge import wire
 from flowbridge.backoff import backoff
 from flowbridge.connectors import Delivery, Feed, Source, Window
-from flowbridge.connectors.link import Link, cancel
+from flowbridge.connectors.link import Link, all_or_name_each, cancel
 from flowbridge.errors import FlowbridgeError, NotRunning, SettingsError, describe
 from flowbridge.event import Event
 from flowbridge.health import IncomingHealth
@@ -63,6 +63,13 @@ class IncomingChannel:
         self.dispatcher.workers.hire()
 
     async def _subscribe(self) -> None:
+        self._subscribing = True
+        try:
+            await all_or_name_each([self._open_feed(), self._dead_letters.outlet.open()])
+        finally:
+            self._subscribing = False
+
+    async def _open_feed(self) -> None:
         settings = self._settings
         source = Source(
             address=settings.address,
@@ -72,14 +79,7 @@ class IncomingChannel:
             recall_timeout=settings.stop_timeout,
         )
         subscribing = self._link.connector.subscribe(source, self.dispatcher)
-        self._subscribing = True
-        try:
-            self._feed = await self._link.attempt(
-                f"read {source.address!r} for {self._name!r} from", subscribing
-            )
-            await self._dead_letters.outlet.open()
-        finally:
-            self._subscribing = False
+        self._feed = await self._link.attempt(f"read {source.address!r} for {self._name!r} from", subscribing)
 
     async def _supervise(self) -> None:
         while not self._stopping:

@@ -20,6 +20,8 @@ MAX_MESSAGES = 2000
 MAX_BYTES = 4 * MIB
 """No more is handed to the sender while this much is unconfirmed. Callers wait their turn."""
 
+_MIN_STALL = 10.0
+
 Failures = dict[int, Exception]
 
 log = logging.getLogger("flowbridge")
@@ -107,7 +109,9 @@ class Outlet:
         messages = [message for request in batch for message in request.messages]
         errors: Mapping[int, Exception]
         try:
-            errors = await sender.send(messages)
+            # A sender that hangs is replaced while there is still time for another.
+            async with asyncio.timeout(max(self._timeout / 2, _MIN_STALL)):
+                errors = await sender.send(messages)
         except Exception as error:
             errors = dict.fromkeys(range(len(messages)), error)
         self._sends.discard(asyncio.current_task())

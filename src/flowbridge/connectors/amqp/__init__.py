@@ -42,16 +42,16 @@ class AmqpConnector:
             topology = Topology(connection, self._options, address)
             channel = await connection.channel(confirms=True)
             if dead_letters_of is not None:
-                await topology.ensure_queue(address, {})
+                await topology.for_dead_letters()
                 return DeadLetterSender(connection, channel, address)
-            await topology.ensure_exchange()
+            await topology.for_sending()
             return AmqpSender(connection, channel, address, topology.unclaimed)
 
     async def subscribe(self, source: Source, receiver: Receiver) -> AmqpFeed:
         connection = Connection(self._url, self._options)
         async with connection.opening():
             topology = Topology(connection, self._options, source.address)
-            feed = AmqpFeed(connection, topology, await topology.ensure_group(source.group), source, receiver)
+            feed = AmqpFeed(connection, topology, await topology.for_group(source.group), source, receiver)
             await feed.open()
             return feed
 

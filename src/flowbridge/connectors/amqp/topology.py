@@ -4,6 +4,7 @@ Events that no queue wants go, by the alternate exchange, to the queue `<address
 first group finds them.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -18,6 +19,9 @@ from flowbridge.errors import BrokerError, SettingsError
 T = TypeVar("T")
 
 _DAY_MS = 24 * 60 * 60 * 1000
+# RabbitMQ takes up to a second to save a new quorum queue's name. Killed before that, it loses the
+# queue's messages, confirmed ones too.
+_QUORUM_SETTLING = 1.2
 
 
 class Topology:
@@ -29,29 +33,47 @@ class Topology:
         self._channel: aiormq.Channel | None = None
         self.unclaimed = f"{address}:unclaimed" if options.declare and options.hold_days else None
 
-    async def ensure_exchange(self) -> None:
+    async def for_sending(self) -> None:
+        await self._ensure_queues(self._unclaimed_queue())
+        await self._ensure_exchanges()
+
+    async def for_dead_letters(self) -> None:
+        await self._ensure_queues({self._address: {}})
+
+    async def for_group(self, group: str) -> str:
+        queue = self._options.queue or f"{self._address}.{group}"
+        arguments = {"x-single-active-consumer": self._options.single_active_consumer}
+        await self._ensure_queues({queue: arguments, **self._unclaimed_queue()})
+        if self._options.declare:
+            await self._ensure_exchanges()
+            await self._call(lambda channel: channel.queue_bind(queue, self._address, "#"))
+        return queue
+
+    def _unclaimed_queue(self) -> dict[str, dict[str, Any]]:
+        arguments = {
+            "x-message-ttl": int(self._options.hold_days * _DAY_MS),
+            "x-single-active-consumer": True,
+        }
+        return {self.unclaimed: arguments} if self.unclaimed else {}
+
+    async def _ensure_exchanges(self) -> None:
         arguments = {}
         if unclaimed := self.unclaimed:
-            ttl = int(self._options.hold_days * _DAY_MS)
             await self._ensure_exchange(unclaimed, "fanout", {})
-            await self.ensure_queue(unclaimed, {"x-message-ttl": ttl, "x-single-active-consumer": True})
             await self._call(lambda channel: channel.queue_bind(unclaimed, unclaimed))
             arguments = {"alternate-exchange": unclaimed}
         await self._ensure_exchange(self._address, "topic", arguments)
 
-    async def ensure_group(self, group: str) -> str:
-        queue = self._options.queue or f"{self._address}.{group}"
-        await self.ensure_queue(queue, {"x-single-active-consumer": self._options.single_active_consumer})
-        if self._options.declare:
-            await self.ensure_exchange()
-            await self._call(lambda channel: channel.queue_bind(queue, self._address, "#"))
-        return queue
+    async def _ensure_queues(self, queues: dict[str, dict[str, Any]]) -> None:
+        created = [await self._ensure_queue(name, arguments) for name, arguments in queues.items()]
+        if any(created) and self._options.queue_type == "quorum":
+            await asyncio.sleep(_QUORUM_SETTLING)
 
-    async def ensure_queue(self, name: str, arguments: dict[str, Any]) -> None:
+    async def _ensure_queue(self, name: str, arguments: dict[str, Any]) -> bool:
         arguments = {**arguments, "x-queue-type": self._options.queue_type}
         if self._options.queue_type == "quorum":
             arguments["x-delivery-limit"] = -1  # by default the twentieth redelivery discards the message
-        await self._ensure(
+        return await self._ensure(
             f"queue {name!r}",
             lambda channel: channel.queue_declare(name, passive=True),
             lambda channel: channel.queue_declare(name, durable=True, arguments=arguments),
@@ -71,9 +93,11 @@ class Topology:
         what: str,
         check: Callable[[aiormq.Channel], Awaitable[object]],
         declare: Callable[[aiormq.Channel], Awaitable[object]],
-    ) -> None:
+    ) -> bool:
+        """Whether it had to be created."""
         try:
             await self._call(check)
+            return False
         except ValueError:
             raise SettingsError(
                 f"the {what} has a name that is too long, or that AMQP does not allow"
@@ -87,6 +111,7 @@ class Topology:
                 await self._call(declare)
             except ChannelAccessRefused as error:
                 raise BrokerError(f"the {what} does not exist, and this login may not create it") from error
+            return True
 
     async def count_unclaimed(self) -> spec.Queue.DeclareOk:
         name = self.unclaimed

@@ -1,5 +1,6 @@
 """What is particular to Kafka in a channel's `options`."""
 
+import logging
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -12,6 +13,14 @@ from pydantic import Field
 from flowbridge.connectors.security import SecurityOptions, read_secret
 from flowbridge.errors import SettingsError
 from flowbridge.settings import BrokerUrl, Count
+
+
+def _holds_no_secret(record: logging.LogRecord) -> bool:
+    return not any(type(argument).__name__.startswith("SaslAuthenticate") for argument in record.args or ())
+
+
+# At the debug level aiokafka logs each request whole, passwords and tokens included.
+logging.getLogger("aiokafka.conn").addFilter(_holds_no_secret)
 
 
 class KafkaOptions(SecurityOptions):
