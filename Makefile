@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROFILE ?= channels/memory.toml
 
-.PHONY: demo test lint
+.PHONY: demo test lint soak
 
 demo: .venv/.demo
 	$(BIN)/python examples/order_approval.py $(PROFILE)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -1,11 +1,10 @@
 import os
 
 import pytest
-import trustme
-from cryptography.hazmat.primitives import serialization
 from hypothesis import settings
 
 from flowbridge.testing.contract import Site
+from tests.certificates import write_certificates
 from tests.sandbox import Sandbox, Unavailable
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
@@ -22,16 +21,7 @@ def no_settings_from_outside(monkeypatch):
 @pytest.fixture(scope="session")
 def certificates(tmp_path_factory):
     directory = tmp_path_factory.mktemp("certificates")
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(directory / "ca.pem")
-    trustme.CA().cert_pem.write_to_path(directory / "other-ca.pem")
-    for name in ("server", "client"):
-        issued = authority.issue_cert("127.0.0.1")
-        key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None)
-        pkcs8 = key.private_bytes(  # the only form that Kafka reads
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
-        (directory / f"{name}.pem").write_bytes(pkcs8 + issued.cert_chain_pems[0].bytes())
+    write_certificates(directory)
     return directory
 
 
