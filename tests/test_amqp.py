@@ -242,3 +242,40 @@ async def test_plain_competing_consumers_are_a_setting(amqp):
         await until(lambda: len(got_one) + len(got_two) == 1000)
     assert got_one
     assert got_two
+
+
+async def test_attempts_add_up_across_fresh_starts(amqp, monkeypatch):
+    monkeypatch.setattr(feed, "_LEASE", 0.3)
+    monkeypatch.setattr(feed, "_MAX_PAUSE", 0.1)
+    bridge, calls = amqp.bridge(retry={"attempts": 4, "delay": 60, "max_delay": 60}), []
+    bridge.subscribe(lambda event: calls.append(event) or 1 / 0)
+    async with bridge:
+        await bridge.publish_many(numbered(1))
+        await until(lambda: inbox(bridge).dead_lettered)
+    assert len(calls) == 4
+
+
+async def test_a_stuck_event_among_the_held_ones_does_not_stall_new_keys(amqp):
+    await amqp.publish(numbered(1, keys=1))
+    bridge, handled = amqp.bridge(stop_timeout=0.01), []
+
+    @bridge.on()
+    async def hang_on_the_first(event):
+        await (asyncio.sleep(0) if event.data else asyncio.Event().wait())
+        handled.append(event.data)
+
+    async with bridge:
+        await bridge.publish_many(numbered(5, keys=9, start=1))
+        await until(lambda: len(handled) == 5)
+    assert sorted(handled) == [1, 2, 3, 4, 5]
+
+
+async def test_a_named_queue_is_read_without_being_bound(amqp, raw):
+    queue = await raw.declare_queue(f"{amqp.address}-mine", durable=True)
+    bridge = amqp.bridge(options={"queue": queue.name})
+    received = collect(bridge)
+    async with bridge:
+        await bridge.publish_many(numbered(3))
+        await raw.default_exchange.publish(aio_pika.Message(b"", headers=HEADERS), queue.name)
+        await until(lambda: received)
+    assert [event.type for event in received] == ["t"]

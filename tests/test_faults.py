@@ -4,7 +4,8 @@ import pytest
 
 from flowbridge import BrokerError, PublishError
 from flowbridge.testing.contract import Site, collect, numbered, numbers, until
-from tests.ledger import Trial
+from tests.ledger import Trial, cut_connections
+from tests.sandbox import PASSWORD
 
 
 @pytest.fixture
@@ -89,3 +90,14 @@ async def test_what_a_new_address_confirmed_outlasts_a_crash_straight_after(sand
     received = collect(bridge)
     async with bridge:
         await until(lambda: len(received) == 10)
+
+
+async def test_health_recovers_after_a_secret_was_missing_for_a_while(sandboxes, tmp_path):
+    secret = tmp_path / "secret"
+    secret.write_text(PASSWORD)
+    async with Site(sandboxes("amqp").url, {"password_file": secret}).bridge() as bridge:
+        secret.unlink()
+        cut_connections()
+        await until(lambda: "cannot read the secret" in str(bridge.health().outgoing["flow-out"].error))
+        secret.write_text(PASSWORD)
+        await until(lambda: bridge.health().ok)

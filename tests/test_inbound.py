@@ -297,3 +297,26 @@ async def test_events_from_an_own_source_get_the_same_treatment(harness):
         await harness.bridge.deliver(each)
     assert calls == [0, 1, 1, 1, 1, 1]
     assert [letter.event.data for letter in harness.dead_letters()] == [1]
+
+
+async def test_a_plain_handler_publishes_from_its_thread(harness):
+    harness.bridge.subscribe(lambda _: asyncio.run(harness.bridge.publish(event("reply"))))
+    await harness.send(event(id="cause"))
+    assert [each.get_extension("causationid") for each in harness.published()] == ["cause"]
+
+
+async def test_a_failure_is_dead_lettered_if_its_handler_is_cancelled_before_the_retry(harness):
+    async def once(_):
+        subscription.cancel()
+        raise OSError("the real cause")
+
+    collect(harness.bridge)
+    subscription = harness.bridge.subscribe(once)
+    await harness.send(event())
+    assert [letter.reason for letter in harness.dead_letters()] == ["the real cause"]
+
+
+async def test_a_handler_that_would_wait_for_itself_is_told_so(harness):
+    harness.bridge.subscribe(lambda each: harness.bridge.deliver(each))
+    await harness.send(event(subject="same"))
+    assert "its own key" in harness.dead_letters()[0].reason

@@ -204,3 +204,16 @@ async def test_a_real_broker_needs_a_group_before_it_consumes(kafka):
     collect(bridge)
     with pytest.raises(SettingsError, match="set `service`"):
         await bridge.start()
+
+
+async def test_an_invalid_record_does_not_fail_its_batch(kafka):
+    await create(kafka, kafka.address, cleanup_policy="compact")
+    events = numbered(5, keys=5)
+    events[2] = events[2].replace(subject=None)
+    bridge = kafka.bridge()
+    received = collect(bridge)
+    async with bridge:
+        with pytest.raises(PublishError, match="needs a key") as raised:
+            await bridge.publish_many(events)
+        await until(lambda: len(received) == 4)
+    assert ([each.position for each in raised.value.failures], numbers(received)) == ([2], [0, 1, 3, 4])

@@ -122,7 +122,7 @@ async def test_own_publishers_are_added_or_replace_the_broker(flowbridge_harness
         await bridge.publish(event("bad"))
     await bridge.close()
     assert [each.type for each in harness.published()] == ["a", "bad"]
-    assert (audit.types, lifecycle.types) == (["a", STARTED], [STARTED])
+    assert (sorted(audit.types), lifecycle.types) == (["a", STARTED], [STARTED])
     assert (audit.closed, lifecycle.closed) == (1, 1)
 
 
@@ -181,3 +181,43 @@ async def test_publishing_needs_a_running_bridge_and_a_known_channel():
             await bridge.publish({"type": "a"})
     with pytest.raises(NotRunning):
         await bridge.publish_many([event()])
+
+
+async def test_own_publishers_are_called_in_order_and_flushed_before_they_close():
+    class Slow(Recorder):
+        async def publish(self, event):
+            await asyncio.sleep(0.02 if event.type == "first" else 0)
+            self.types.append((event.type, self.closed))
+
+    bridge, slow = Bridge(), Slow()
+    bridge.add_publisher(slow)
+    async with bridge:
+        publishes = asyncio.gather(bridge.publish(event("first")), bridge.publish(event("second")))
+        await asyncio.sleep(0)
+    await publishes
+    assert slow.types == [("first", 0), ("second", 0)]
+
+
+async def test_an_own_publisher_that_hangs_fails_at_the_deadline():
+    class Hung(Recorder):
+        async def publish(self, event):
+            self.types.append(event.type)
+            await asyncio.Event().wait()
+
+    bridge, hung = Bridge(publish_timeout=0.05), Hung()
+    bridge.replace_publisher(hung)
+    async with bridge:
+        with pytest.raises(PublishError, match="publish_timeout") as raised:
+            await bridge.publish_many(numbered(5000))
+    assert (len(raised.value.failures), len(hung.types)) == (5000, 1)
+
+
+async def test_when_the_iterable_raises_what_came_before_is_published(flowbridge_harness):
+    def events():
+        yield from numbered(2500)
+        raise KeyError("no next row")
+
+    harness = await flowbridge_harness()
+    with pytest.raises(PublishError, match=r"position 2500.*no next row"):
+        await harness.bridge.publish_many(events())
+    assert len(harness.published()) == 2500

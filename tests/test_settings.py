@@ -74,6 +74,8 @@ def test_arguments_beat_the_environment_which_beats_the_file(profile, monkeypatc
             "incoming.flow-in: unknown key 'adress'. Did you mean 'address'",
         ),
         ({"retry": {"atempts": 1}}, "Did you mean 'attempts'"),
+        ({"outgoing": {"flow_out": {}}}, "Did you mean 'flow-out'"),
+        ({"dead_letter": "flow-in"}, "its own dead letters"),
         ({"concurrency": 0}, "concurrency: .* 1"),
         ({"mode": "json"}, "'binary' or 'structured'"),
         ({"instance_attribute": "flowId"}, "lower-case"),
@@ -105,7 +107,7 @@ def test_a_file_saved_on_windows_reads_the_same(profile):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "No such file"), (b"url = kafka", "line 1"), ("a=1".encode("utf-16"), "UTF-8")],
+    [(None, "No such file"), (b"\n", "empty"), (b"url = kafka", "line 1"), ("a=1".encode("utf-16"), "UTF-8")],
 )
 def test_an_unreadable_file_is_named(tmp_path, content, message):
     path = tmp_path / "mine.toml"
@@ -154,3 +156,14 @@ def test_a_profile_loads_only_its_own_library(name, loaded):
         "print([name for name in ('aiokafka', 'aiormq', 'faststream') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == loaded
+
+
+def test_a_login_does_not_reach_another_broker():
+    settings = Settings(
+        url="amqp://main",
+        options={"username": "main", "password": SECRET, "tls": True},
+        outgoing={"flow-out": {"url": "amqp://main/vhost"}, "flow-lifecycle-out": {"url": "amqp://audit"}},
+    )
+    same, other = settings.outgoing_channels().values()
+    assert (same.options["password"], other.options) == (SECRET, {"tls": True})
+    assert SECRET not in settings.model_dump_json()

@@ -73,7 +73,7 @@ async def test_a_handler_may_stop_the_bridge():
 
     @bridge.on()
     async def stop(event):
-        await bridge.stop()
+        await asyncio.create_task(bridge.stop())
         finished.append(event.data)
 
     await site.publish(numbered(1))

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 from cloudevents.core.base import BaseCloudEvent
 
 from flowbridge.bridge.running import Extensions, Running, Wiring
+from flowbridge.correlation import CAUSE
 from flowbridge.errors import FlowbridgeError, NotRunning, SettingsError, unknown_channel
 from flowbridge.event import Event
 from flowbridge.health import Health
@@ -54,11 +55,13 @@ class Bridge:
 
     async def publish(self, event: BaseCloudEvent, *, channel: str | None = None) -> None:
         """Returns when the broker has the event, or raises. `channel` bypasses the router."""
-        await self._started().publisher.publish(event, channel)
+        running = self._started()
+        await running.on_its_loop(running.publisher.publish(event, channel))
 
     async def publish_many(self, events: Iterable[BaseCloudEvent], *, channel: str | None = None) -> None:
         """Publishes in order, pipelined. `PublishError.failures` lists the events that failed."""
-        await self._started().publisher.publish_many(events, channel)
+        running = self._started()
+        await running.on_its_loop(running.publisher.publish_many(events, channel))
 
     def add_decorator(self, decorator: D) -> D:
         """Passes every outgoing event through a function, after correlation and before routing."""
@@ -104,10 +107,10 @@ class Bridge:
 
     async def deliver(self, event: BaseCloudEvent, *, channel: str = FLOW_IN) -> None:
         """Takes an event from your own source. Returns once it is handled or dead-lettered."""
-        channels = self._started().incoming
-        if channel not in channels:
-            raise unknown_channel("incoming", channel, channels)
-        await channels[channel].deliver(Event.of(event))
+        running = self._started()
+        if channel not in running.incoming:
+            raise unknown_channel("incoming", channel, running.incoming)
+        await running.on_its_loop(running.incoming[channel].deliver(Event.of(event)))
 
     def health(self) -> Health:
         """The state of each channel. It does no I/O."""
@@ -137,12 +140,15 @@ class Bridge:
         """Stops fetching, finishes running handlers, flushes publishes and closes. Safe to call again."""
         if self._running is None:
             return
-        running = self._running
+        await self._running.on_its_loop(self._request_stop(self._running))
+
+    async def _request_stop(self, running: Running) -> None:
+        if running is not self._running:
+            return
         if self._stopping is None:
             self._stopping = asyncio.create_task(self._stop(running), name="flowbridge stop")
-        caller = asyncio.current_task()
         # A handler that waited for the stop would be waiting for itself.
-        if not any(channel.dispatcher.workers.includes(caller) for channel in running.incoming.values()):
+        if not any(channel.dispatcher.workers.handling(CAUSE.get()) for channel in running.incoming.values()):
             await asyncio.shield(self._stopping)
 
     async def _stop(self, running: Running) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Coroutine, Iterable, Mapping, Sequence
+from typing import Any
 
 from flowbridge.connectors import Connector
 from flowbridge.connectors.link import Link, all_or_name_each, make_connector
@@ -55,6 +56,7 @@ class Running:
         for name, channel in wiring.incoming.items():
             if extensions.handlers[name].count:
                 require_group(name, channel)
+        self._loop = asyncio.get_running_loop()
         self._wiring = wiring
         self._publishers = extensions.publishers
         self._links: dict[Connector, Link] = {}
@@ -64,7 +66,7 @@ class Running:
             )
             for name, channel in wiring.incoming.items()
         }
-        outgoing = {
+        outgoing = self._outgoing = {
             name: OutgoingChannel(
                 channel,
                 None if name in extensions.replaced else self._link(channel),
@@ -77,6 +79,12 @@ class Running:
         router = Router(settings.lifecycle_prefixes, settings.lifecycle)
         self.publisher = Publisher(outgoing, router, extensions.decorators)
         self.publishing = False
+
+    def on_its_loop(self, call: Coroutine[Any, Any, None]) -> Awaitable[None]:
+        """Lets other threads, such as those of plain handlers, call the bridge with `asyncio.run`."""
+        if asyncio.get_running_loop() is self._loop:
+            return call
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
 
     def _link(self, channel: Channel) -> Link:
         connector = self._wiring.connector(channel)
@@ -96,10 +104,10 @@ class Running:
     async def stop(self) -> None:
         await asyncio.gather(*(channel.stop() for channel in self.incoming.values()))
         self.publishing = False  # not sooner: the last handlers may publish
-        await asyncio.gather(*(outlet.close() for outlet in self._outlets.values()))
+        await asyncio.gather(*(channel.close() for channel in self._outgoing.values()))
         for publisher in _each_once(self._publishers):
             try:
-                await publisher.close()
+                await asyncio.wait_for(publisher.close(), self._wiring.settings.publish_timeout)
             except Exception:
                 log.exception("the publisher %r failed to close", publisher)
         await asyncio.gather(*(link.close() for link in self._links.values()))

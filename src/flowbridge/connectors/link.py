@@ -10,7 +10,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from flowbridge.connectors.protocol import Connector
-from flowbridge.errors import BrokerError, SettingsError, describe, suggest
+from flowbridge.errors import BrokerError, FlowbridgeError, SettingsError, describe, suggest
 from flowbridge.settings import BrokerUrl, Channel
 from flowbridge.settings.validation import explain
 
@@ -85,7 +85,7 @@ class Link:
             await asyncio.sleep(_PING_INTERVAL)
             try:
                 await self.attempt("reach", self.connector.ping(), _PING_TIMEOUT)
-            except BrokerError as error:
+            except FlowbridgeError as error:
                 if self.error is None:
                     log.warning("%s", error)
                 self.error = str(error)

@@ -29,6 +29,7 @@ class Source:
 
     address: str
     group: str
+    concurrency: int
     max_in_flight: int
     max_in_flight_bytes: int
     recall_timeout: float

@@ -8,6 +8,7 @@ from flowbridge import wire
 from flowbridge.backoff import backoff
 from flowbridge.connectors import Delivery, Feed, Source, Window
 from flowbridge.connectors.link import Link, all_or_name_each, cancel
+from flowbridge.correlation import CAUSE
 from flowbridge.errors import FlowbridgeError, NotRunning, SettingsError, describe
 from flowbridge.event import Event
 from flowbridge.health import IncomingHealth
@@ -74,6 +75,7 @@ class IncomingChannel:
         source = Source(
             address=settings.address,
             group=require_group(self._name, settings),
+            concurrency=settings.concurrency,
             max_in_flight=settings.max_in_flight,
             max_in_flight_bytes=settings.max_in_flight_bytes,
             recall_timeout=settings.stop_timeout,
@@ -140,6 +142,11 @@ class IncomingChannel:
         if not self._handlers.count:
             raise FlowbridgeError(f"the channel {self._name!r} has no handler to deliver to")
         message = wire.encode(event, "binary", self._link.connector.binding, self._instance_attribute)
+        caller = self.dispatcher.workers.handling(CAUSE.get())
+        if caller is not None and message.key is not None and caller.key == message.key:
+            raise FlowbridgeError(
+                "a handler cannot deliver an event of its own key, which would wait for it: publish it"
+            )
         finished = asyncio.get_running_loop().create_future()
         window = Window(finished.set_result)
         window.admit(0, message.weigh())

@@ -19,7 +19,7 @@ from flowbridge.errors import BrokerError, DoNotRetry, FlowbridgeError, InvalidE
 from flowbridge.event import Event
 from flowbridge.event.attributes import quote
 from flowbridge.inbound.dead_letters import DeadLetters
-from flowbridge.inbound.handlers import Handlers
+from flowbridge.inbound.handlers import Handlers, Subscription
 from flowbridge.inbound.workers import Job, Worker, Workers
 from flowbridge.settings import Incoming
 from flowbridge.spi import Handler
@@ -50,6 +50,7 @@ class Dispatcher:
         self._handlers = handlers
         self._dead_letters = dead_letters
         self._instance_attribute = instance_attribute
+        self._earlier_attempts: dict[int, int] = {}
         self._threads = ThreadPoolExecutor(settings.concurrency, f"flowbridge {channel}")
 
     def receive(self, deliveries: Sequence[Delivery]) -> None:
@@ -66,6 +67,13 @@ class Dispatcher:
         self.workers.hire()
 
     async def recall(self) -> None:
+        # An event that is recalled between its attempts must still reach its last one.
+        for job in self.workers.begun():
+            if job.attempts > 1 or job.failures:
+                event = self._decode(job.delivery)
+                self._earlier_attempts[hash((event.source, event.id))] = job.attempts - (not job.failures)
+        while len(self._earlier_attempts) > self._settings.max_in_flight:
+            del self._earlier_attempts[next(iter(self._earlier_attempts))]
         await self.workers.recall()
         self.dead_letter_error = None
 
@@ -82,46 +90,57 @@ class Dispatcher:
             return await self._dead_letter(job)
         job.attempts += 1
         try:
-            event: Event | None = job.event or self._decode(job.delivery)
+            event = job.event = job.event or self._decode(job.delivery)
         except InvalidEvent as error:
             job.error = error
             return await self._dead_letter(job)
-        assert event
-        job.event = failure = None
+        if job.failures or self._earlier_attempts:
+            self._review(job, event)
         subscriptions = self._handlers.matching[event.get_type()]
         if not subscriptions:
             self._unmatched(job, event)
         for subscription in subscriptions:
-            if subscription in job.settled or not subscription.active:
-                continue
-            if worker.abandoned:
-                raise asyncio.CancelledError
-            # Each call gets the event as it arrived, whatever an earlier one did to its data.
-            fresh, event = event or self._decode(job.delivery), None
-            CAUSE.set(fresh)
-            context = copy_context()
-            worker.deadline = monotonic() + self._timeout
-            try:
-                handler: Any = subscription.handler
-                await (handler(fresh) if subscription.is_async else self._in_thread(handler, fresh))
-            except (DoNotRetry, InvalidEvent) as error:
-                job.error = error
-            except (KeyboardInterrupt, SystemExit, GeneratorExit):
-                raise
-            except BaseException as error:
-                failure = self._failure(error, job, worker)
-                continue
-            finally:
-                worker.deadline, worker.overdue = inf, False
-                worker.spent = worker.spent or _differs(context)
-            job.settled += (subscription,)
-        if failure is not None:
-            return await self._retry_or_dead_letter(job, failure)
+            if subscription.active and subscription not in job.settled:
+                await self._call(subscription, job, worker)
+        if job.failures:
+            return await self._retry_or_dead_letter(job, next(iter(job.failures.values())))
         if job.error is not None:
             return await self._dead_letter(job)
         self.handled += bool(subscriptions)
         job.delivery.acknowledge()
         return None
+
+    def _review(self, job: Job, event: Event) -> None:
+        """Takes account of the attempts before this one."""
+        job.attempts += self._earlier_attempts.pop(hash((event.source, event.id)), 0)
+        for subscription, failure in (job.failures or {}).items():
+            if not subscription.active:  # nothing is left to retry, and the event was not handled
+                job.error = job.error or failure
+        job.failures = None
+
+    async def _call(self, subscription: Subscription, job: Job, worker: Worker) -> None:
+        if worker.abandoned:
+            raise asyncio.CancelledError
+        # Each call gets the event as it arrived, whatever an earlier one did to its data.
+        event = job.event = job.event or self._decode(job.delivery)
+        handler: Any = subscription.handler
+        CAUSE.set(event)
+        context = copy_context()
+        worker.deadline = monotonic() + self._timeout
+        try:
+            await (handler(event) if subscription.is_async else self._in_thread(handler, event))
+        except (DoNotRetry, InvalidEvent) as error:
+            job.error = error
+        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:
+            job.failures = {**(job.failures or {}), subscription: self._failure(error, job, worker)}
+            return
+        finally:
+            job.event = None
+            worker.deadline, worker.overdue = inf, False
+            worker.spent = worker.spent or _differs(context)
+        job.settled += (subscription,)
 
     def _unmatched(self, job: Job, event: Event) -> None:
         self.unmatched += 1

@@ -28,9 +28,12 @@ class Job(Struct, eq=False):
     key: bytes | None
     received: float
     event: Event | None = None
+    """What a handler is working on, or what the first one will get."""
     attempts: int = 0
     settled: tuple[Subscription, ...] = ()
     """The handlers that are not to be called again."""
+    failures: dict[Subscription, BaseException] | None = None
+    """What went wrong in the latest attempt, and may be retried."""
     error: BaseException | None = None
     """Why it goes to the dead letters, once no handler is left to retry."""
     dead_letter_attempts: int = 0
@@ -167,11 +170,14 @@ class Workers:
     def _running(self) -> list[Job]:
         return [worker.job for worker in self._workers if worker.job is not None]
 
-    def includes(self, task: asyncio.Task[object] | None) -> bool:
-        return any(worker.task is task for worker in self._workers)
+    def handling(self, event: Event | None) -> Job | None:
+        return next((job for job in self._running() if event is not None and job.event is event), None)
+
+    def begun(self) -> list[Job]:
+        return [*self._running(), *self._delayed]
 
     def unfinished(self) -> tuple[int, float | None]:
         """How many jobs there are, and the age of the oldest."""
-        taken = [*self._running(), *self._delayed]
+        taken = self.begun()
         oldest = min((job.received for job in (*taken, *self.lanes.ready)), default=None)
         return len(taken) + self.lanes.waiting, None if oldest is None else monotonic() - oldest

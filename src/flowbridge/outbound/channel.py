@@ -1,6 +1,7 @@
 """An outgoing channel: the broker's address and users' own publishers."""
 
-from collections.abc import Awaitable, Sequence
+import asyncio
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from flowbridge.connectors.link import Link
 from flowbridge.errors import InvalidEvent
 from flowbridge.event import Event
 from flowbridge.outbound.outlet import Failures, Outlet
+from flowbridge.outbound.own_publishers import OwnPublishers
 from flowbridge.settings import Outgoing
 from flowbridge.spi import EventPublisher
 
@@ -33,8 +35,9 @@ class OutgoingChannel:
         instance_attribute: str,
     ) -> None:
         """Without a link, the publishers take the place of the broker."""
-        self.outlet = link and Outlet(link, settings.address, settings.publish_timeout)
+        self.outlet = Outlet(link, settings.address, settings.publish_timeout) if link else None
         self._publishers = publishers
+        self._own = OwnPublishers(publishers, settings.publish_timeout)
         self._mode = settings.mode
         self._max_bytes = settings.max_event_bytes
         self._instance_attribute = instance_attribute
@@ -54,17 +57,14 @@ class OutgoingChannel:
         batch.size += size
         return size
 
-    def send(self, batch: Batch) -> Awaitable[Failures]:
-        """Takes the batch's place in the order now. Await the results in the order of the calls."""
-        confirmed = self.outlet.send(batch.messages, batch.size) if self.outlet else None
-        return self._also_publish(batch, confirmed) if self._publishers or confirmed is None else confirmed
+    def send(self, batch: Batch) -> asyncio.Future[Failures]:
+        """Takes the batch's place in the order now."""
+        if self.outlet is None:
+            return self._own.send(batch.events, None)
+        confirmed = self.outlet.send(batch.messages, batch.size)
+        return self._own.send(batch.events, confirmed) if self._publishers else confirmed
 
-    async def _also_publish(self, batch: Batch, confirmed: Awaitable[Failures] | None) -> Failures:
-        failures = await confirmed if confirmed else {}
-        for index, event in enumerate(batch.events):
-            for publisher in () if index in failures else self._publishers:
-                try:
-                    await publisher.publish(event)
-                except Exception as error:
-                    failures.setdefault(index, error)
-        return failures
+    async def close(self) -> None:
+        if self.outlet:
+            await self.outlet.close()
+        await self._own.flush()

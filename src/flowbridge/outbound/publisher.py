@@ -1,7 +1,7 @@
 """Takes events from `publish` through the decorators and the router to their channels."""
 
 from collections import deque
-from collections.abc import Awaitable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from cloudevents.core.base import BaseCloudEvent
@@ -42,29 +42,21 @@ class Publisher:
     async def publish_many(self, events: Iterable[BaseCloudEvent], channel: str | None) -> None:
         if channel:
             self._channel(channel)
-        remaining = enumerate(events)
         failures: list[Failure] = []
+        remaining = _numbered(events, failures)
         under_way: deque[list[_Sent]] = deque()
         outage, more = None, True
-        try:
-            while more or under_way:
-                # The next chunk is encoded while the broker works on the last.
-                while more and len(under_way) < 2:
-                    chunk, more = self._send_chunk(remaining, channel, failures)
-                    under_way.append(chunk)
-                for given, answer in under_way[0]:
-                    for index, error in (await answer).items():
-                        failures.append(Failure(*given[index], error))
-                        if isinstance(error, BrokerError) and not isinstance(error, MessageRefused):
-                            outage, more = (
-                                error,
-                                False,
-                            )  # waiting out each chunk's deadline would take for ever
-                under_way.popleft()
-        finally:
-            for _, answer in (sent for chunk in under_way for sent in chunk):
-                if isinstance(answer, Coroutine):
-                    answer.close()
+        while more or under_way:
+            # The next chunk is encoded while the broker works on the last.
+            while more and len(under_way) < 2:
+                chunk, more = self._send_chunk(remaining, channel, failures)
+                under_way.append(chunk)
+            for given, answer in under_way.popleft():
+                for index, error in (await answer).items():
+                    failures.append(Failure(*given[index], error))
+                    if isinstance(error, BrokerError) and not isinstance(error, MessageRefused):
+                        outage = error
+                        more = False  # waiting out each chunk's deadline would take for ever
         if outage:
             unsent = BrokerError(f"it was not sent, as an earlier event failed: {outage}")
             failures += [Failure(position, event, unsent) for position, event in remaining]
@@ -114,3 +106,15 @@ class Publisher:
         if name not in self._channels:
             raise unknown_channel("outgoing", name, self._channels)
         return self._channels[name]
+
+
+def _numbered(
+    events: Iterable[BaseCloudEvent], failures: list[Failure]
+) -> Iterator[tuple[int, BaseCloudEvent]]:
+    """If the iterable itself raises, that is the last failure, so the caller still learns what was sent."""
+    numbered, position = enumerate(events), -1
+    try:
+        for position, event in numbered:
+            yield position, event
+    except Exception as error:
+        failures.append(Failure(position + 1, None, error))

@@ -4,9 +4,17 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, StringConstraints, ValidationError
+from pydantic import (
+    AfterValidator,
+    Field,
+    StringConstraints,
+    ValidationError,
+    field_serializer,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from flowbridge.errors import SettingsError
 from flowbridge.event.attributes import check_name
 from flowbridge.settings.sources import ENV_PREFIX, merge, read_environment, read_file
 from flowbridge.settings.url import BrokerUrl
@@ -19,6 +27,7 @@ FLOW_OUT = "flow-out"
 FLOW_LIFECYCLE_OUT = "flow-lifecycle-out"
 PRIVATE_MEMORY = BrokerUrl("memory://private")
 MIB = 1024 * 1024
+_LOGIN_OPTIONS = ("username", "password", "password_file", "sasl", "token_file", "token_provider", "security")
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 AttributeName = Annotated[str, AfterValidator(check_name)]
@@ -42,6 +51,10 @@ class Channel(Table):
     max_event_bytes: Count = 16 * MIB
     connect_timeout: Seconds = 15
     publish_timeout: Seconds = 30
+
+    @field_serializer("options", when_used="json")
+    def _hide(self, options: dict[str, Any]) -> dict[str, str]:
+        return dict.fromkeys(options, "***")
 
 
 class Incoming(Channel):
@@ -86,6 +99,15 @@ class Settings(BaseSettings, Incoming, Outgoing):
     incoming: dict[Name, Incoming] = Field(default_factory=dict)
     outgoing: dict[Name, Outgoing] = Field(default_factory=dict)
 
+    @field_validator("incoming", "outgoing")
+    @classmethod
+    def _refuse_misspelt_channels(cls, tables: dict[str, Any]) -> dict[str, Any]:
+        for name in tables:
+            meant = name.lower().replace("_", "-")
+            if meant != name and meant in (FLOW_IN, FLOW_OUT, FLOW_LIFECYCLE_OUT):
+                raise ValueError(f"{name!r} would be another channel. Did you mean {meant!r}?")
+        return tables
+
     def __init__(self, file: str | os.PathLike[str] | None = None, /, **arguments: Any) -> None:
         from_file = {} if file is None else read_file(file)
         channels = [FLOW_IN, FLOW_OUT, FLOW_LIFECYCLE_OUT]
@@ -93,6 +115,8 @@ class Settings(BaseSettings, Incoming, Outgoing):
             for tables in (layer.get("incoming"), layer.get("outgoing")):
                 channels += map(str, tables) if isinstance(tables, Mapping) else ()
         values = merge(from_file, read_environment(type(self), channels), arguments)
+        if file is not None and not from_file and "url" not in values:  # it would fall back on memory
+            raise SettingsError(f"the settings file {file} is empty: give it at least a `url`")
         try:
             # Not BaseSettings.__init__: the sources are merged already, and it takes keys as switches.
             self.__pydantic_validator__.validate_python(values, self_instance=self)
@@ -103,6 +127,10 @@ class Settings(BaseSettings, Incoming, Outgoing):
         """Every enabled incoming channel, with all its defaults filled in."""
         channels = {}
         for name, channel in self._resolve({FLOW_IN: Incoming(), **self.incoming}).items():
+            if channel.dead_letter == channel.address:
+                raise SettingsError(
+                    f"the channel {name!r} would read its own dead letters: change `dead_letter`"
+                )
             group = channel.group or self.service or ("default" if channel.url.scheme == "memory" else None)
             derived = {
                 "group": group,
@@ -126,6 +154,9 @@ class Settings(BaseSettings, Incoming, Outgoing):
             own = table.model_dump(exclude_unset=True)
             if "url" in own and table.url.scheme.removesuffix("s") != self.url.scheme.removesuffix("s"):
                 inherited.pop("options", None)  # they belong to another connector
+            elif "url" in own and (table.url.hosts != self.url.hosts or any(table.url.login)):
+                options = inherited.get("options", {})  # one broker's login must not go to another
+                inherited["options"] = {key: options[key] for key in options if key not in _LOGIN_OPTIONS}
             channel = type(table).model_validate(merge({"address": name}, inherited, own))
             if channel.enabled:
                 channels[name] = channel

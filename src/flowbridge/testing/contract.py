@@ -118,6 +118,7 @@ class Site:
         source = Source(
             address=self.address,
             group="first",
+            concurrency=max_in_flight,
             max_in_flight=max_in_flight,
             max_in_flight_bytes=32 * MIB,
             recall_timeout=1,

@@ -1,5 +1,6 @@
 """RabbitMQ, by AMQP 0-9-1: an address is a topic exchange, and a group is a queue bound to it."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from flowbridge import wire
@@ -48,6 +49,8 @@ class AmqpConnector:
             return AmqpSender(connection, channel, address, topology.unclaimed)
 
     async def subscribe(self, source: Source, receiver: Receiver) -> AmqpFeed:
+        if not self._options.single_active_consumer:  # or the first replica would take the whole backlog
+            source = replace(source, max_in_flight=min(source.max_in_flight, 2 * source.concurrency))
         connection = Connection(self._url, self._options)
         async with connection.opening():
             topology = Topology(connection, self._options, source.address)

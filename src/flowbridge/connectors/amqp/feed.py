@@ -16,9 +16,10 @@ from flowbridge.errors import BrokerError
 
 _MAX_PREFETCH = 65_535
 _ACK_DELAY = 0.02
+_POLL = 0.05
 _UNCLAIMED_INTERVAL = 2.0
 _MAX_PAUSE = 15.0  # after 30 s of a full socket, the broker closes the connection
-_LEASE = 600.0  # after 30 min without an acknowledgement, the broker closes the channel
+_LEASE = 25 * 60.0  # after 30 min without an acknowledgement, the broker closes the channel
 
 
 class AmqpFeed:
@@ -85,33 +86,44 @@ class AmqpFeed:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _consume(self) -> None:
-        """Returns when it is time to change from the unclaimed events to the group's queue, or back."""
+        """Returns, for a fresh start, when there are unclaimed events that should come first."""
         topology = self._topology
-        while True:
-            unclaimed = await topology.count_unclaimed()
-            if not (unclaimed.message_count or unclaimed.consumer_count):
-                await topology.drop_claim()
-                break
-            if not await topology.claim(self._queue):
-                break
-            if unclaimed.message_count:
-                return await self._consume_unclaimed()
-            await asyncio.sleep(0.1)  # another member of this group is finishing them
-        await self._start(self._queue)
+        if await self._wait_for_unclaimed():
+            assert topology.unclaimed
+            consumer = await self._start(topology.unclaimed)
+            while (await topology.count_unclaimed()).message_count:
+                await asyncio.sleep(_POLL)
+            await asyncio.sleep(_POLL)
+            if not (last_unclaimed := self._last_tag):
+                return  # another member of this group got them
+            await self._start(self._queue)
+            # The other members wait for as long as this consumer is there.
+            while (oldest := self._window.oldest) and oldest <= last_unclaimed:
+                await asyncio.sleep(_POLL)
+            await asyncio.shield(self._channel.basic_cancel(consumer))
+            await topology.drop_claim()
+        else:
+            await self._start(self._queue)
         while not ((await topology.count_unclaimed()).message_count and await topology.claim(self._queue)):
             await asyncio.sleep(_UNCLAIMED_INTERVAL)
 
-    async def _consume_unclaimed(self) -> None:
-        assert self._topology.unclaimed
-        await self._start(self._topology.unclaimed)
+    async def _wait_for_unclaimed(self) -> bool:
+        """Whether there are unclaimed events for this member. Waits while another member has them."""
         while True:
-            await asyncio.sleep(0.1)
-            if not self._window.unfinished and not (await self._topology.count_unclaimed()).message_count:
-                return
+            unclaimed = await self._topology.count_unclaimed()
+            if not (unclaimed.message_count or unclaimed.consumer_count):
+                await self._topology.drop_claim()
+                return False
+            if not await self._topology.claim(self._queue):
+                return False
+            if not unclaimed.consumer_count:
+                return True
+            await asyncio.sleep(_POLL)
 
-    async def _start(self, queue: str) -> None:
+    async def _start(self, queue: str) -> str:
         # Shielded: cancelling a call closes its channel, and acknowledgements are still to go through it.
-        await asyncio.shield(self._channel.basic_consume(queue, self._on_message))
+        started = await asyncio.shield(self._channel.basic_consume(queue, self._on_message))
+        return str(started.consumer_tag)
 
     async def _on_message(self, message: Any) -> None:
         if not self._accepting:
@@ -149,16 +161,18 @@ class AmqpFeed:
 
     async def _watch(self) -> None:
         """Returns, for a fresh start, before slow handlers make the broker give up on this consumer."""
-        lease_ends, leased_up_to = monotonic() + _LEASE, 0
+        last_tags: deque[tuple[float, int]] = deque()
         while self._accepting or self._window.unfinished:
             await asyncio.sleep(min(1, _MAX_PAUSE / 2))
-            if self._paused_since and monotonic() - self._paused_since > _MAX_PAUSE:
+            now = monotonic()
+            if self._paused_since and now - self._paused_since > _MAX_PAUSE:
                 self._accepting = False  # drain the socket, and finish what is here
                 self._resume()
-            if monotonic() > lease_ends:
-                if (oldest := self._window.oldest) and oldest <= leased_up_to:
+            last_tags.append((now, self._last_tag))
+            while now - last_tags[0][0] > _LEASE:
+                _, expired = last_tags.popleft()
+                if (oldest := self._window.oldest) and oldest <= expired:
                     return
-                lease_ends, leased_up_to = monotonic() + _LEASE, self._last_tag
 
     def _finished(self) -> None:
         if self._paused_since and self._window.bytes < self._source.max_in_flight_bytes:

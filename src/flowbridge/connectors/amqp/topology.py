@@ -41,7 +41,13 @@ class Topology:
         await self._ensure_queues({self._address: {}})
 
     async def for_group(self, group: str) -> str:
-        queue = self._options.queue or f"{self._address}.{group}"
+        if existing := self._options.queue:  # binding it would copy every event into, say, dead letters
+            self.unclaimed = None
+            await self._ensure(
+                f"queue {existing!r}", lambda channel: channel.queue_declare(existing, passive=True)
+            )
+            return existing
+        queue = f"{self._address}.{group}"
         arguments = {"x-single-active-consumer": self._options.single_active_consumer}
         await self._ensure_queues({queue: arguments, **self._unclaimed_queue()})
         if self._options.declare:
@@ -92,7 +98,7 @@ class Topology:
         self,
         what: str,
         check: Callable[[aiormq.Channel], Awaitable[object]],
-        declare: Callable[[aiormq.Channel], Awaitable[object]],
+        declare: Callable[[aiormq.Channel], Awaitable[object]] | None = None,
     ) -> bool:
         """Whether it had to be created."""
         try:
@@ -103,6 +109,10 @@ class Topology:
                 f"the {what} has a name that is too long, or that AMQP does not allow"
             ) from None
         except ChannelNotFoundEntity:
+            if declare is None:
+                raise BrokerError(
+                    f"the {what} does not exist: create it, or leave options.queue out"
+                ) from None
             if not self._options.declare:
                 raise BrokerError(
                     f"the {what} does not exist, and options.declare is false: create it"

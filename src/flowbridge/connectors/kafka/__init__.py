@@ -1,5 +1,6 @@
 """Apache Kafka: an address is a topic, and a group is a consumer group."""
 
+from collections import Counter, defaultdict
 from typing import ClassVar
 
 from flowbridge import wire
@@ -17,13 +18,14 @@ class KafkaConnector:
 
     def __init__(self, url: BrokerUrl, options: KafkaOptions) -> None:
         self._cluster = Cluster(url, options)
+        self._suspects: defaultdict[str, Counter[int]] = defaultdict(Counter)
 
     async def ping(self) -> None:
         await self._cluster.ping()
 
     async def sender(self, address: str, *, dead_letters_of: str | None = None) -> KafkaSender:
         await self._cluster.ensure_topic(address, dead_letters_of=dead_letters_of)
-        return await KafkaSender.open(self._cluster, address)
+        return await KafkaSender.open(self._cluster, address, self._suspects[address])
 
     async def subscribe(self, source: Source, receiver: Receiver) -> KafkaFeed:
         await self._cluster.ensure_topic(source.address)

@@ -105,7 +105,6 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def _poll(self) -> None:
         # An error ends the feed: aiokafka has by then moved past records that it did not return.
-        nothing = TopicPartition(self._source.address, -1)
         while True:
             wanted, room = self._wanted()
             if wanted:
@@ -117,11 +116,15 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
                     self._pass_on(self._partitions[partition], records)
                 await asyncio.sleep(0)
             else:
-                self._room.clear()
-                await self._consumer.getmany(nothing)  # polling keeps the membership, and brings errors out
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(1):
-                        await self._room.wait()
+                await self._wait_for_room()
+
+    async def _wait_for_room(self) -> None:
+        self._room.clear()
+        # Polling a partition that does not exist takes nothing, yet keeps the membership and shows errors.
+        await self._consumer.getmany(TopicPartition(self._source.address, -1))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self._room.wait()
 
     def _wanted(self) -> tuple[list[TopicPartition], int]:
         """A partition may hold as much as is still free, so a stuck one always leaves room for the rest."""

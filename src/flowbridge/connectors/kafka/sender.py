@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -17,10 +18,8 @@ _BATCH_BYTES = 512 * 1024
 _REFUSALS = (
     errors.MessageSizeTooLargeError,
     errors.RecordListTooLargeError,
-    errors.TopicAuthorizationFailedError,
-    errors.InvalidTopicError,
-    errors.UnknownError,  # aiokafka has no name for INVALID_RECORD
     errors.CorruptRecordException,
+    errors.UnknownError,  # aiokafka has no name for INVALID_RECORD
 )
 
 
@@ -32,12 +31,14 @@ def partition_of(key: bytes, partitions: int) -> int:
 class KafkaSender:
     max_sends = 1  # aiokafka has one request under way per broker in any case
 
-    def __init__(self, producer: AIOKafkaProducer, topic: str) -> None:
+    def __init__(self, producer: AIOKafkaProducer, topic: str, suspects: Counter[int]) -> None:
         self._producer = producer
         self._topic = topic
+        self._suspects = suspects
 
     @classmethod
-    async def open(cls, cluster: Cluster, topic: str) -> Self:
+    async def open(cls, cluster: Cluster, topic: str, suspects: Counter[int]) -> Self:
+        """`suspects` outlasts the sender. It counts, by partition, the next records to send one by one."""
         producer = AIOKafkaProducer(
             **cluster.client_arguments(),
             acks="all",
@@ -48,7 +49,7 @@ class KafkaSender:
         )
         async with starting(producer):
             await producer.partitions_for(topic)
-        return cls(producer, topic)
+        return cls(producer, topic, suspects)
 
     async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
         partitions = len(await self._producer.partitions_for(self._topic))
@@ -69,24 +70,36 @@ class KafkaSender:
     ) -> None:
         """One batch at a time, so that nothing overtakes a batch that fails."""
         while share:
-            batch = self._producer.create_batch()
-            for index in share:
+            batch, suspect = self._producer.create_batch(), self._suspects[partition] > 0
+            for index in share[:1] if suspect else share:
                 message = messages[index]
-                if (
-                    batch.append(timestamp=None, key=message.key, value=message.body, headers=message.headers)
-                    is None
+                if not batch.append(
+                    timestamp=None, key=message.key, value=message.body, headers=message.headers
                 ):
                     break
-            sent, share = share[: batch.record_count()], share[batch.record_count() :]
+            count = batch.record_count()
             try:
                 await (await self._producer.send_batch(batch, self._topic, partition=partition))
-            except _REFUSALS as error:
-                refusal = MessageRefused(f"the topic {self._topic!r} refused it: {describe(error)}")
-                failures.update(dict.fromkeys(sent, refusal))
-            except Exception as error:
-                # A refused batch leaves a gap in the sequence numbers, and that too ends up here.
-                failures.update(dict.fromkeys(sent + share, error))
+            except errors.TopicAuthorizationFailedError:
+                failures.update(
+                    dict.fromkeys(share, MessageRefused(f"this login may not write to {self._topic!r}"))
+                )
                 return
+            except Exception as error:
+                refused = isinstance(error, _REFUSALS)
+                if not refused or count > 1:
+                    # A refusal leaves a gap in the sequence numbers, so it takes a new producer to go on.
+                    self._suspects[partition] += count if refused else 0
+                    failures.update(dict.fromkeys(share, error))
+                    return
+                failures[share[0]] = self._refusal(error)
+            self._suspects[partition] -= suspect
+            share = share[count:]
+
+    def _refusal(self, error: Exception) -> MessageRefused:
+        unnamed = isinstance(error, errors.UnknownError)
+        cause = "it may be invalid there, as a compacted topic needs a key" if unnamed else describe(error)
+        return MessageRefused(f"the topic {self._topic!r} refused it: {cause}")
 
     async def close(self) -> None:
         await stop(self._producer)
