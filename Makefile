@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROFILE ?= channels/memory.toml
 
-.PHONY: demo test lint soak
+.PHONY: demo test lint soak bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/order_approval.py $(PROFILE)
@@ -12,6 +12,9 @@ test: .venv/.dev
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

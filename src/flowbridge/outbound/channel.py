@@ -47,7 +47,10 @@ class OutgoingChannel:
     def add(self, batch: Batch, event: Event) -> int:
         """Encodes the event into the batch, and returns its size."""
         message = wire.encode(event, self._mode, self._binding, self._instance_attribute)
-        size = message.weigh()
+        try:
+            size = message.weigh()
+        except UnicodeEncodeError:
+            raise InvalidEvent(f"an attribute of {event!r} is not valid Unicode") from None
         if size > self._max_bytes:
             raise InvalidEvent(
                 f"the event takes {size} bytes; the limit is {self._max_bytes} (max_event_bytes)"

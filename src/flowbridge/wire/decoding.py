@@ -112,9 +112,8 @@ def _structured(body: bytes | None, media: payload.MediaType) -> Event:
 
 def _complete(attributes: dict[str, Any], body: bytes | None, data: Any, implied: str | None) -> Event:
     check_required(attributes)
-    for name in OPTIONAL:
-        if attributes.get(name) == "":  # how some producers write "unset"
-            del attributes[name]
+    if "" in attributes.values():  # how some producers write "unset"
+        attributes = {name: value for name, value in attributes.items() if value or name not in OPTIONAL}
     if "time" in attributes:
         attributes["time"] = parse_time(attributes["time"])
     return Event.assemble(attributes, body, data, implied)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 MAX_HEADERS = 1000
 """The most headers that a message, or attributes that a structured event, may have."""
 
-_HEADER_OVERHEAD = 16
+_pack = msgpack.Encoder(enc_hook=repr).encode
 
 
 class Message(Struct, gc=False):
@@ -21,13 +21,8 @@ class Message(Struct, gc=False):
 
     def weigh(self) -> int:
         """About how many bytes it takes."""
-        size = len(self.body or b"") + len(self.key or b"")
-        for name, value in self.headers:
-            try:
-                size += len(name) + len(value)
-            except TypeError:  # null, or a native number
-                size += len(name) + _HEADER_OVERHEAD
-        return size
+        # Packing the headers in C is faster than adding them up in Python, and sees into nested ones.
+        return len(_pack(self.headers)) + len(self.body or b"") + len(self.key or b"")
 
 
 class Binding(Struct, frozen=True):

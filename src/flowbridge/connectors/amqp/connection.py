@@ -13,10 +13,42 @@ from yarl import URL
 from flowbridge.connectors.amqp.options import AmqpOptions
 from flowbridge.connectors.security import Tls
 from flowbridge.errors import BrokerError, SettingsError
-from flowbridge.settings import BrokerUrl
+from flowbridge.settings import MIB, BrokerUrl
 
 _HEARTBEAT_SECONDS = 15
 _FRAME_BUFFER = 1024  # aiormq's 10 would make it switch tasks every three messages
+
+
+class _Client(aiormq.Connection):
+    FRAME_BUFFER_SIZE = _FRAME_BUFFER
+
+
+class _CoalescingWriter(asyncio.StreamWriter):
+    """Sends what one turn of the loop wrote in one system call, where aiormq would make one a message."""
+
+    def __init__(
+        self, transport: asyncio.Transport, protocol: asyncio.Protocol, reader: asyncio.StreamReader
+    ) -> None:
+        super().__init__(transport, protocol, reader, asyncio.get_running_loop())
+        self._unsent: list[bytes | bytearray | memoryview] = []
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(data)
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if unsent and not self.is_closing():
+            super().write(b"".join(unsent))
+
+    async def drain(self) -> None:
+        self._flush()
+        await super().drain()
+
+    def write_eof(self) -> None:
+        self._flush()
+        super().write_eof()
 
 
 class Connection(TransportFactory):
@@ -26,12 +58,14 @@ class Connection(TransportFactory):
 
     def __init__(self, url: BrokerUrl, options: AmqpOptions) -> None:
         address, self._tls = _endpoint(url, options)
-        self.client = aiormq.Connection(address, transport_factory=self)
+        self.client = _Client(address, transport_factory=self)
 
     async def create(self, url: URL, **_: Any) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        reader, writer = await asyncio.open_connection(url.host, url.port, ssl=self._tls, limit=1024 * 1024)
-        self.socket = cast(asyncio.Transport, writer.transport)
-        return reader, writer
+        reader = asyncio.StreamReader(limit=MIB)
+        self.socket, protocol = await asyncio.get_running_loop().create_connection(
+            lambda: asyncio.StreamReaderProtocol(reader), str(url.host), url.port or 0, ssl=self._tls
+        )
+        return reader, _CoalescingWriter(self.socket, protocol, reader)
 
     @asynccontextmanager
     async def opening(self) -> AsyncIterator[None]:

@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import count
 from typing import Any
@@ -18,6 +20,14 @@ from flowbridge.wire import Message
 
 _TOO_LARGE = re.compile(r"larger than (?:configured )?max size (\d+)")
 _HEADER_FRAME_OVERHEAD = 20
+_MAX_UNCONFIRMED = 256  # more is slower: aiormq goes through all of them for each confirm
+
+
+@dataclass(slots=True)
+class _Call:
+    left: int
+    errors: dict[int, BaseException]
+    done: asyncio.Event
 
 
 class AmqpSender:
@@ -32,17 +42,35 @@ class AmqpSender:
         self._unclaimed = unclaimed
         self._max_header_bytes = connection.client.connection_tune.frame_max - _HEADER_FRAME_OVERHEAD
         self._max_body_bytes: int | None = None
+        self._queue: deque[tuple[_Call, int, Message]] = deque()
+        self._publishers: set[asyncio.Task[None]] = set()
         # aiormq matches a returned message by its id, and one event may be in flight twice.
         self._message_ids = map(f"{uuid4().hex}-{{}}".format, count())
 
     async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
-        # Tasks start in order, and aiormq's lock is fair, so the messages leave in order.
-        outcomes = await asyncio.gather(*map(self._publish, messages), return_exceptions=True)
-        errors = {index: outcome for index, outcome in enumerate(outcomes) if outcome is not None}
+        call = _Call(len(messages), {}, asyncio.Event())
+        self._queue.extend((call, index, message) for index, message in enumerate(messages))
+        for _ in range(min(len(messages), _MAX_UNCONFIRMED - len(self._publishers))):
+            self._publishers.add(asyncio.create_task(self._keep_publishing()))
+        await call.done.wait()
+        errors = call.errors
         for error in errors.values():  # an oversized body fails everything in flight with this text
             if limit := _TOO_LARGE.search(str(error)):
                 self._max_body_bytes = int(limit[1])
         return {index: self._judge(error, messages[index]) for index, error in errors.items()}
+
+    async def _keep_publishing(self) -> None:
+        """aiormq waits for each confirm, so many of these run. Its lock is fair, which keeps the order."""
+        while self._queue:
+            call, index, message = self._queue.popleft()
+            try:
+                await self._publish(message)
+            except (Exception, asyncio.CancelledError) as error:  # a lost connection may raise either
+                call.errors[index] = error
+            call.left -= 1
+            if not call.left:
+                call.done.set()
+        self._publishers.discard(asyncio.current_task())
 
     async def _publish(self, message: Message) -> None:
         body = message.body or b""
@@ -79,7 +107,7 @@ class AmqpSender:
             raise MessageRefused(f"its headers take more than the broker's {self._max_header_bytes} bytes")
 
     def _may_overflow(self, message: Message) -> bool:
-        return message.weigh() - len(message.body or b"") > self._max_header_bytes // 8
+        return message.weigh() - len(message.body or b"") > self._max_header_bytes // 2
 
     def _unroutable(self) -> Exception:
         return MessageRefused(f"no queue is bound to the exchange {self._exchange!r} for this type")
@@ -96,6 +124,9 @@ class AmqpSender:
         return error if isinstance(error, Exception) else BrokerError("the connection was lost")
 
     async def close(self) -> None:
+        self._queue.clear()
+        for publisher in self._publishers:
+            publisher.cancel()
         await self._connection.close()
 
 
@@ -104,11 +135,11 @@ class DeadLetterSender(AmqpSender):
 
     def __init__(self, connection: Connection, channel: aiormq.Channel, queue: str) -> None:
         super().__init__(connection, channel, "", None)
-        self._queue = queue
+        self._dead_letter_queue = queue
 
     def _route(self, message: Message) -> tuple[str, dict[str, Any]]:
         # The broker would route a copy to each queue that CC or BCC names.
-        return self._queue, {
+        return self._dead_letter_queue, {
             f"dead-letter-{name.lower()}" if name in ("CC", "BCC") else name: _writable(value)
             for name, value in message.headers
         }
@@ -117,7 +148,7 @@ class DeadLetterSender(AmqpSender):
         return True
 
     def _unroutable(self) -> Exception:
-        return BrokerError(f"the queue {self._queue!r} is gone")  # the next sender declares it again
+        return BrokerError(f"the queue {self._dead_letter_queue!r} is gone")  # the next sender declares it again
 
 
 def _writable(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Times flowbridge beside its peers on real brokers. docs/performance.md gives the method."""

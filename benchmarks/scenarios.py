@@ -1,0 +1,110 @@
+"""What is measured. The first side of each scenario is flowbridge."""
+
+from dataclasses import dataclass, field, replace
+
+from benchmarks.workload import Shape
+
+OURS = {"flowbridge": "bridge:Flowbridge"}
+TUNED = {
+    "kafka": {"FastStream tuned": "faststream_kafka:Tuned"},
+    "amqp": {"FastStream tuned": "faststream_rabbit:Tuned"},
+}
+DOCUMENTED = {
+    "kafka": {"FastStream as documented": "faststream_kafka:Documented"},
+    "amqp": {"FastStream as documented": "faststream_rabbit:Documented"},
+}
+OTHERS = {
+    "kafka": {
+        "FastStream tuned, on confluent-kafka": "faststream_kafka:TunedConfluent",
+        "aiokafka": "raw:Aiokafka",
+        "confluent-kafka": "raw:Confluent",
+    },
+    "amqp": {"aiormq, no codec": "raw:AiormqNoCodec"},
+}
+WAITING = {
+    "FastStream, a subscriber per partition": "faststream_kafka:ByPartition",
+    "FastStream, batches split by key by hand": "faststream_kafka:ByKey",
+    "faststream-concurrent-aiokafka (no order)": "faststream_kafka:Concurrent",
+}
+NAMES = {"kafka": "Kafka", "amqp": "RabbitMQ"}
+COUNTS = {"kafka": 200_000, "amqp": 20_000}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    table: str
+    name: str
+    broker: str
+    job: str
+    shape: Shape
+    peers: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    """Fewer events for sides that would take minutes."""
+
+    @property
+    def sides(self):
+        return OURS | self.peers
+
+
+def _headline():
+    for broker, name in NAMES.items():
+        shape, peers = Shape(COUNTS[broker]), TUNED[broker] | OTHERS[broker]
+        yield Scenario("throughput", f"{name} publish_many", broker, "publish_many", shape, peers)
+        yield Scenario("throughput", f"{name} consume", broker, "consume", shape, peers)
+        shape = Shape(COUNTS[broker] // 2)
+        yield Scenario(
+            "throughput", f"{name} 256 tasks", broker, "publish_from_256_tasks", shape, TUNED[broker]
+        )
+        yield Scenario("latency", name, broker, "latency", Shape(3000), DOCUMENTED[broker])
+    slow = {next(iter(WAITING)): 3000}
+    yield Scenario(
+        "waiting", "Kafka 5 ms handlers", "kafka", "consume", Shape(60_000, handler="wait"), WAITING, slow
+    )
+    peer = {"FastStream test broker": "faststream_kafka:InMemory"}
+    yield Scenario(
+        "throughput",
+        "Memory end to end",
+        "memory",
+        "end_to_end",
+        Shape(200_000),
+        peer,
+        dict.fromkeys(peer, 5000),
+    )
+    for job in ("decode", "encode"):
+        yield Scenario("throughput", job.title(), "memory", job, Shape(100_000), {"SDK bindings": "raw:Sdk"})
+
+
+def _other_inputs():
+    for broker, name in NAMES.items():
+        usual = Shape(COUNTS[broker] // 4)
+        both = {
+            "16 KB": Shape(4000, padding=16_000),
+            "512 KB": Shape(200, padding=512_000),
+            "binary": replace(usual, binary=True),
+            "512 KB binary": Shape(400, padding=512_000, binary=True),
+            "structured": replace(usual, mode="structured"),
+            "20 extensions": replace(usual, extensions=20),
+            "one key": replace(usual, keys=1),
+            "all keys different": replace(usual, keys=usual.count),
+        }
+        consuming = {
+            "1,000 types": replace(usual, types=1000),
+            "10,000 handlers come and go": replace(usual, handler="churn"),
+            "def handlers": replace(usual, handler="def"),
+        }
+        jobs = [
+            ("publish_many", both | {"SDK events": replace(usual, sdk_events=True)}),
+            ("consume", both | consuming),
+        ]
+        for job, shapes in [*jobs, ("publish_one_by_one", {"350 bytes": Shape(2000)})]:
+            for label, shape in shapes.items():
+                yield Scenario("inputs", f"{name} {job}, {label}", broker, job, shape, TUNED[broker])
+
+
+def _backlogs():
+    for broker, name in NAMES.items():
+        for count in (100_000, 1_000_000):
+            yield Scenario("backlog", f"{name}, {count:,}", broker, "consume", Shape(count, handler="wait"))
+
+
+SCENARIOS = [*_headline(), *_other_inputs(), *_backlogs()]

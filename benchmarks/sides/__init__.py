@@ -1,0 +1,63 @@
+"""The contenders. All have the same durability, keys, queue type and event loop."""
+
+import asyncio
+from dataclasses import dataclass
+
+from cloudevents.core.v1.event import CloudEvent
+
+from benchmarks.workload import Shape
+
+
+@dataclass
+class Side:
+    """`publishing()` and `consuming(handler)` are async context managers. It publishes in the first."""
+
+    url: str
+    address: str
+    group: str
+    shape: Shape
+
+    in_flight = 1000
+
+    def __post_init__(self):
+        pass
+
+    @property
+    def servers(self):
+        return self.url.removeprefix("kafka://")
+
+    @property
+    def queue(self):
+        return f"{self.address}.{self.group}"
+
+    def make(self, attributes, data):
+        return CloudEvent(attributes, data)
+
+    def sdk_writer(self, binding):
+        return binding.to_structured if self.shape.mode == "structured" else binding.to_binary
+
+    async def publish_many(self, events):
+        await publish_from_tasks(self.publish, events, self.in_flight)
+
+
+async def publish_from_tasks(publish, events, tasks):
+    remaining = iter(events)
+
+    async def keep_publishing():
+        for event in remaining:
+            await publish(event)
+
+    await asyncio.gather(*(keep_publishing() for _ in range(tasks)))
+
+
+async def pipeline(send, events, in_flight=10_000):
+    """For clients whose `send` returns a future of the confirmation."""
+    confirmations = []
+    for event in events:
+        confirmations.append(await send(event))
+        if len(confirmations) == in_flight:
+            for confirmation in confirmations[: in_flight // 2]:
+                await confirmation
+            del confirmations[: in_flight // 2]
+    for confirmation in confirmations:
+        await confirmation
