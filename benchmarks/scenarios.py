@@ -56,11 +56,14 @@ def _headline():
             "throughput", f"{name} 256 tasks", broker, "publish_from_256_tasks", shape, TUNED[broker]
         )
         yield Scenario("latency", name, broker, "latency", Shape(3000), DOCUMENTED[broker])
-    slow = {next(iter(WAITING)): 3000}
+    slow = dict(zip(WAITING, (3000, 60_000, 10_000), strict=True))
     yield Scenario(
         "waiting", "Kafka 5 ms handlers", "kafka", "consume", Shape(60_000, handler="wait"), WAITING, slow
     )
-    peer = {"FastStream test broker": "faststream_kafka:InMemory"}
+    peer = {
+        "FastStream test broker, tuned": "faststream_kafka:InMemory",
+        "FastStream test broker, as documented": "faststream_kafka:InMemoryDocumented",
+    }
     yield Scenario(
         "throughput",
         "Memory end to end",

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
+from uuid import UUID
 
 import pytest
 from cloudevents.core.bindings import http
@@ -24,6 +25,7 @@ def test_one_line_makes_a_whole_event():
     assert (event.datacontenttype, event.dataschema, event.body) == ("application/json", None, b'{"total":3}')
     assert event.extensions == {"tenant": "acme"}
     assert event.time.tzinfo is UTC
+    assert str(UUID(event.id, version=4)) == event.id
     assert event.id != Event(type="t", source="/s").id
 
 

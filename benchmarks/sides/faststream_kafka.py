@@ -65,7 +65,7 @@ class Tuned(Side):
         async def parse(records):
             return self.parsed(records, subscriber.consumer)
 
-        options = {"batch": True, "max_records": 2000, "parser": parse, "decoder": as_parsed}
+        options = {"batch": True, "max_records": 500, "parser": parse, "decoder": as_parsed}
         subscriber = self.subscriber(broker, partitions, ack_policy=AckPolicy.NACK_ON_ERROR, **options)
 
         @subscriber
@@ -134,7 +134,7 @@ class Concurrent(Tuned):
 
     @asynccontextmanager
     async def running(self, broker):
-        await concurrent.initialize_concurrent_processing(broker.context, 256, commit_batch_size=2000)
+        await concurrent.initialize_concurrent_processing(broker.context, 256, commit_batch_size=100)
         async with super().running(broker):
             yield
             await concurrent.stop_concurrent_processing(broker.context)
@@ -155,14 +155,13 @@ class Documented(Tuned):
 class InMemory(Tuned):
     """FastStream's test broker, which calls the handler inside `publish`."""
 
-    @asynccontextmanager
-    async def consuming(self, handler):
-        broker = KafkaBroker(**QUIET)
-
+    def subscribe(self, broker, handle):
         @self.subscriber(broker, decoder=as_event)
         async def one(event):
-            await handler(event)
+            await handle(event)
 
+    @asynccontextmanager
+    async def running(self, broker):
         self._write = self.sdk_writer(kafka)
         async with TestKafkaBroker(broker) as self._broker:
             yield
@@ -174,3 +173,8 @@ class InMemory(Tuned):
     async def publish_many(self, events):
         for event in events:
             await self.publish(event)
+
+
+class InMemoryDocumented(InMemory):
+    broker = Documented.broker
+    subscribe = Documented.subscribe

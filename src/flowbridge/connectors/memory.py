@@ -12,6 +12,7 @@ from flowbridge.errors import BrokerError
 from flowbridge.settings import MIB, PRIVATE_MEMORY, BrokerUrl, Count, Table
 from flowbridge.wire import Binding, Message
 
+_BATCH = 200
 _HISTORY = 10_000  # messages that a later group can still read
 _HISTORY_BYTES = 32 * MIB
 
@@ -52,10 +53,15 @@ class Group:
     def _hand_out(self) -> None:
         self._scheduled = False
         batches: dict[MemoryFeed, list[Delivery]] = defaultdict(list)
-        while self.backlog and (member := self._member_for(self.backlog[0][1].key)):
+        for _ in range(min(len(self.backlog), _BATCH)):
+            member = self._member_for(self.backlog[0][1].key)
+            if member is None:
+                break
             entry = self.backlog.popleft()
             self.bytes -= entry[2]
             batches[member].append(member.take(entry))
+        else:
+            self.wake()
         for member, deliveries in batches.items():
             member.receiver.receive(deliveries)
 

@@ -3,6 +3,7 @@
 import re
 from base64 import b64encode
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from reprlib import Repr
 from uuid import UUID
@@ -18,7 +19,9 @@ SPEC_VERSIONS = ("1.0", "0.3")
 
 # AMQP cuts header names at 128 bytes, and the prefix needs room too.
 _NAME = re.compile(r"[a-z0-9]{1,100}")
-_RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(?:\.\d+)?(?:[Zz]|[+-]\d\d:[0-5]\d)", re.ASCII)
+_RFC_3339 = re.compile(
+    r"\d\d\d\d-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(?:\.\d++)?+(?:[Zz]|[+-]\d\d:[0-5]\d)", re.ASCII
+)
 
 _short = Repr()
 _short.maxstring = _short.maxother = 120
@@ -40,11 +43,12 @@ def check_name(name: str) -> str:
 
 
 def check_required(attributes: Mapping[str, object]) -> None:
-    for name in REQUIRED:
-        if not attributes.get(name):
-            raise InvalidEvent(f"the required attribute {name!r} is missing or empty")
-    if attributes["specversion"] not in SPEC_VERSIONS:
-        raise InvalidEvent(f"'specversion' is {quote(attributes['specversion'])}, not '1.0' or '0.3'")
+    get = attributes.get
+    if get("id") and get("source") and get("type") and get("specversion") in SPEC_VERSIONS:
+        return
+    if missing := [name for name in REQUIRED if not get(name)]:
+        raise InvalidEvent(f"the required attribute {missing[0]!r} is missing or empty")
+    raise InvalidEvent(f"'specversion' is {quote(attributes['specversion'])}, not '1.0' or '0.3'")
 
 
 def check_value(name: str, value: object) -> object:
@@ -54,7 +58,9 @@ def check_value(name: str, value: object) -> object:
         if not isinstance(moment, datetime) or moment.utcoffset() is None:
             raise InvalidEvent(f"'time' must be a datetime with a time zone, not {quote(value)}")
         return moment
-    text = value if type(value) is str else canonical(name, value)
+    if type(value) is str and value:
+        return value
+    text = canonical(name, value)
     if name not in STANDARD:
         return value
     if not text or not isinstance(value, str | UUID):
@@ -84,12 +90,11 @@ def canonical(name: str, value: object) -> str:
 
 def parse_time(text: str) -> datetime:
     if _RFC_3339.fullmatch(text):  # fromisoformat alone takes far more than RFC 3339
-        if text[17:19] == "60":  # Python has no leap second
-            text = f"{text[:17]}59{text[19:]}"
         try:
-            return datetime.fromisoformat(text.upper())
+            return datetime.fromisoformat(text)
         except ValueError:
-            pass
+            with suppress(ValueError):  # it takes neither a lower-case z nor a leap second
+                return datetime.fromisoformat(text[:17] + text[17:19].replace("60", "59") + text[19:].upper())
     raise InvalidEvent(f"'time' is {quote(text)}, not an RFC 3339 timestamp with an offset")
 
 

@@ -3,8 +3,9 @@
 import re
 from codecs import BOM_UTF8
 from encodings.aliases import aliases
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from msgspec import Struct
 from pydantic_core import from_json, to_json
 
 from flowbridge.cache import BoundedCache
@@ -20,10 +21,11 @@ _CHARSET = re.compile(r';\s*charset\s*=\s*"?([^";\s]+)')
 _CODECS = {name.replace("_", ""): codec for alias, codec in aliases.items() for name in (alias, codec)}
 
 
-class MediaType(NamedTuple):
+class MediaType(Struct, frozen=True):
     essence: str
     kind: Literal["json", "text", "binary"]
     charset: str | None  # None for UTF-8
+    is_envelope: bool
 
     @property
     def codec(self) -> str:
@@ -41,11 +43,12 @@ def _parse_media_type(content_type: str) -> MediaType:
     charset = re.sub("[-_]", "", named[1]) if named else None
     if charset == "utf8":
         charset = None
+    kind: Literal["json", "text", "binary"] = "binary"
     if essence.endswith(("/json", "+json")):
-        return MediaType(essence, "json", charset)
-    if essence.startswith("text/") or essence.endswith(("/xml", "+xml")):
-        return MediaType(essence, "text", charset)
-    return MediaType(essence, "binary", charset)
+        kind = "json"
+    elif essence.startswith("text/") or essence.endswith(("/xml", "+xml")):
+        kind = "text"
+    return MediaType(essence, kind, charset, essence.startswith("application/cloudevents"))
 
 
 MEDIA_TYPES = BoundedCache(_parse_media_type)

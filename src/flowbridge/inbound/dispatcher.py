@@ -40,7 +40,7 @@ class Dispatcher:
         dead_letters: DeadLetters,
         instance_attribute: str,
     ) -> None:
-        self.workers = Workers(settings, self._attempt, may_start=lambda: handlers.count)
+        self.workers = Workers(settings, self._attempt, handlers)
         self.handled = self.retried = self.dead_lettered = self.unmatched = 0
         self.dead_letter_error: str | None = None
         self._channel = channel

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from flowbridge.connectors import Delivery
 from flowbridge.event import Event
-from flowbridge.inbound.handlers import Subscription
+from flowbridge.inbound.handlers import Handlers, Subscription
 from flowbridge.inbound.lanes import Lanes
 from flowbridge.settings import Incoming
 
@@ -60,10 +60,10 @@ Attempt = Callable[[Job, Worker], Awaitable[float | None]]
 
 
 class Workers:
-    def __init__(self, settings: Incoming, attempt: Attempt, may_start: Callable[[], object]) -> None:
+    def __init__(self, settings: Incoming, attempt: Attempt, handlers: Handlers) -> None:
         self.lanes: Lanes[Job] = Lanes()
         self._attempt = attempt
-        self._may_start = may_start
+        self._handlers = handlers
         self._concurrency = settings.concurrency
         self._stop_timeout = settings.stop_timeout
         self._check_interval = min(1.0, settings.handler_timeout / 10)
@@ -73,7 +73,7 @@ class Workers:
         self._delayed: dict[Job, asyncio.TimerHandle] = {}
         self._hired = self._checking = False
         self._recalls = 0
-        self._turn_ends: float | None = None
+        self._turn_ends = 0.0
         self.recalled: asyncio.Future[None] = self._loop.create_future()
         """Done when the next recall is."""
 
@@ -81,7 +81,7 @@ class Workers:
         """Starts one more worker if there is work. It starts the next, so only waiting handlers add any."""
         if self._hired or self._recalls or len(self._workers) >= self._concurrency:
             return
-        if self.lanes.ready and self._may_start():
+        if self.lanes.ready and self._handlers.count:
             self._hired = True
             worker = Worker()
             self._workers.add(worker)
@@ -92,7 +92,9 @@ class Workers:
     async def _work(self, worker: Worker) -> None:
         self._hired = False
         lanes, ready = self.lanes, self.lanes.ready
-        while ready and not (self._recalls or worker.spent) and self._may_start() and self._has_time():
+        while ready and not (self._recalls or worker.spent) and self._handlers.count:
+            if monotonic() > self._turn_ends and not self._begin_turn():
+                break
             job = worker.job = ready.popleft()
             if ready and not self._hired:
                 self.hire()
@@ -112,15 +114,16 @@ class Workers:
         if ready:
             self._loop.call_soon(self.hire)
 
-    def _has_time(self) -> bool:
-        if self._turn_ends is None:
-            self._turn_ends = monotonic() + _TURN
-            self._loop.call_soon(self._end_turn)
-            return True
-        return monotonic() < self._turn_ends
+    def _begin_turn(self) -> bool:
+        """False if the workers have had their time in this turn of the loop."""
+        if self._turn_ends:
+            return False
+        self._turn_ends = monotonic() + _TURN
+        self._loop.call_soon(self._end_turn)
+        return True
 
     def _end_turn(self) -> None:
-        self._turn_ends = None
+        self._turn_ends = 0.0
 
     def _resume(self, job: Job) -> None:
         del self._delayed[job]

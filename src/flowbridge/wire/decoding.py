@@ -46,7 +46,7 @@ def decode(message: Message) -> Event:
     body = message.body
     media = payload.MEDIA_TYPES[content_type] if content_type else None
 
-    if media and media.essence.startswith("application/cloudevents"):
+    if media is not None and media.is_envelope:
         return _structured(body, media)
     if "specversion" not in attributes:
         if any(name.lower() == "specversion" for name, _ in message.headers):
@@ -56,7 +56,7 @@ def decode(message: Message) -> Event:
         else:
             raise InvalidEvent("no header or JSON body has a 'specversion', so this is not a CloudEvent")
 
-    if media:
+    if media is not None:
         attributes["datacontenttype"] = content_type
     if not body and (media is None or media.kind == "json"):
         body = None  # AMQP has no null body, and JSON has no empty document

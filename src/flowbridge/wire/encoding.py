@@ -25,7 +25,8 @@ def encode(
     content_type = event.content_type
     headers: list[tuple[str, Any]] = []
     try:
-        if mode == "binary" and not (content_type and _names_an_envelope(content_type)):
+        # Data that is itself an envelope would be taken for the event, so it needs one around it.
+        if mode == "binary" and not (content_type and payload.MEDIA_TYPES[content_type].is_envelope):
             body = event.body
             if body is None:
                 content_type = None  # its absence is how AMQP tells no data from empty data
@@ -43,11 +44,6 @@ def encode(
         return Message(headers, body, content_type, key_of(event, instance_attribute), attributes["type"])
     except UnicodeEncodeError as error:
         raise InvalidEvent(f"an attribute of {event!r} is not valid Unicode: {error.reason}") from None
-
-
-def _names_an_envelope(content_type: str) -> bool:
-    """Readers would take such data for the event itself, so the event needs an envelope of its own."""
-    return payload.MEDIA_TYPES[content_type].essence.startswith("application/cloudevents")
 
 
 def key_of(event: Event, instance_attribute: str = "flowinstanceid") -> bytes | None:

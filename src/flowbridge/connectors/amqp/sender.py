@@ -148,7 +148,9 @@ class DeadLetterSender(AmqpSender):
         return True
 
     def _unroutable(self) -> Exception:
-        return BrokerError(f"the queue {self._dead_letter_queue!r} is gone")  # the next sender declares it again
+        return BrokerError(
+            f"the queue {self._dead_letter_queue!r} is gone"
+        )  # the next sender declares it again
 
 
 def _writable(value: Any) -> Any:

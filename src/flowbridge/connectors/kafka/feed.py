@@ -17,7 +17,7 @@ from flowbridge.settings import MIB
 _COMMIT_INTERVAL = 0.1
 _REQUEST_TIMEOUT = 4.0
 _JOIN_WAIT = 5.0
-_MAX_POLL_RECORDS = 500
+_MAX_POLL_RECORDS = 200  # few enough to be handled before the garbage collector has to visit them
 
 log = logging.getLogger("flowbridge")
 
