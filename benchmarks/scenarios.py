@@ -27,7 +27,7 @@ WAITING = {
     "faststream-concurrent-aiokafka (no order)": "faststream_kafka:Concurrent",
 }
 NAMES = {"kafka": "Kafka", "amqp": "RabbitMQ"}
-COUNTS = {"kafka": 200_000, "amqp": 20_000}
+COUNTS = {"kafka": 100_000, "amqp": 10_000}
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,10 @@ def _headline():
         yield Scenario(
             "throughput", f"{name} 256 tasks", broker, "publish_from_256_tasks", shape, TUNED[broker]
         )
-        yield Scenario("latency", name, broker, "latency", Shape(3000), DOCUMENTED[broker])
-    slow = dict(zip(WAITING, (3000, 60_000, 10_000), strict=True))
+        yield Scenario("latency", name, broker, "latency", Shape(2250), DOCUMENTED[broker])
+    slow = dict(zip(WAITING, (2000, 40_000, 10_000), strict=True))
     yield Scenario(
-        "waiting", "Kafka 5 ms handlers", "kafka", "consume", Shape(60_000, handler="wait"), WAITING, slow
+        "waiting", "Kafka 5 ms handlers", "kafka", "consume", Shape(40_000, handler="wait"), WAITING, slow
     )
     peer = {
         "FastStream test broker, tuned": "faststream_kafka:InMemory",
@@ -69,22 +69,22 @@ def _headline():
         "Memory end to end",
         "memory",
         "end_to_end",
-        Shape(200_000),
+        Shape(100_000),
         peer,
-        dict.fromkeys(peer, 5000),
+        dict.fromkeys(peer, 3000),
     )
     for job in ("decode", "encode"):
-        yield Scenario("throughput", job.title(), "memory", job, Shape(100_000), {"SDK bindings": "raw:Sdk"})
+        yield Scenario("throughput", job.title(), "memory", job, Shape(50_000), {"SDK bindings": "raw:Sdk"})
 
 
 def _other_inputs():
     for broker, name in NAMES.items():
-        usual = Shape(COUNTS[broker] // 4)
+        usual = Shape(COUNTS[broker] * 3 // 10)
         both = {
-            "16 KB": Shape(4000, padding=16_000),
-            "512 KB": Shape(200, padding=512_000),
+            "16 KB": Shape(2500, padding=16_000),
+            "512 KB": Shape(100, padding=512_000),
             "binary": replace(usual, binary=True),
-            "512 KB binary": Shape(400, padding=512_000, binary=True),
+            "512 KB binary": Shape(300, padding=512_000, binary=True),
             "structured": replace(usual, mode="structured"),
             "20 extensions": replace(usual, extensions=20),
             "one key": replace(usual, keys=1),

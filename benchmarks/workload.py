@@ -28,7 +28,7 @@ class Shape:
         chance = random.Random(1)
         keys = [f"order-{chance.getrandbits(48):012x}" for _ in range(min(self.keys, self.count))]
         lines = [
-            {"sku": f"SKU-{n:05}", "quantity": n % 9, "price": n / 4} for n in range(2 + self.padding // 47)
+            {"sku": f"SKU-{n:05}", "quantity": n % 9, "price": n / 4} for n in range(3 + self.padding // 47)
         ]
         blob = chance.randbytes(350 + self.padding)
         for number in range(self.count):

@@ -14,6 +14,7 @@ from flowbridge import (
     SettingsError,
     workflow_context,
 )
+from flowbridge.connectors.memory import MemorySender
 from flowbridge.testing.contract import numbered
 
 STARTED = "io.serverlessworkflow.workflow.started.v1"
@@ -221,3 +222,19 @@ async def test_when_the_iterable_raises_what_came_before_is_published(flowbridge
     with pytest.raises(PublishError, match=r"position 2500.*no next row"):
         await harness.bridge.publish_many(events())
     assert len(harness.published()) == 2500
+
+
+async def test_a_sender_that_hangs_is_replaced_within_the_deadline(monkeypatch):
+    send, senders = MemorySender.send, []
+
+    async def hang_at_first(self, messages):
+        senders.append(self)
+        await (asyncio.Event().wait() if len(senders) == 1 else asyncio.sleep(0))
+        return await send(self, messages)
+
+    monkeypatch.setattr(MemorySender, "send", hang_at_first)
+    monkeypatch.setattr("flowbridge.outbound.outlet._MIN_STALL", 0)
+    async with Bridge(publish_timeout=2) as bridge:
+        await bridge.publish(event())
+        assert bridge.health().outgoing["flow-out"].published == 1
+    assert len(set(senders)) == 2

@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Mapping
 from time import monotonic
+from typing import cast
 
 from msgspec import Struct
 
@@ -45,6 +46,7 @@ class Outlet:
         self._link = link
         self._address = address
         self._timeout = timeout
+        self._tick = min(timeout / 10, 0.25)
         self._dead_letters_of = dead_letters_of
         self._loop = asyncio.get_running_loop()
         self._sender: Sender | None = None
@@ -52,10 +54,10 @@ class Outlet:
         self._unanswered: deque[Request] = deque()
         self._waiting: deque[Request] = deque()
         self._to_resend: list[Request] = []
-        self._sends: set[asyncio.Task[None]] = set()
+        self._sends: dict[asyncio.Task[None], float] = {}  # and when each began
         self._sending_messages = self._sending_bytes = 0
         self._requests = self._published = self._failures_in_a_row = 0
-        self._scheduled = self._closed = False
+        self._send_is_starting = self._closed = False
         self._timer: asyncio.TimerHandle | None = None
         self._error: str | None = None
 
@@ -78,26 +80,30 @@ class Outlet:
         self._unanswered.append(request)
         self._waiting.append(request)
         if self._timer is None:
-            self._timer = self._loop.call_later(self._timeout, self._expire)
-        if not self._scheduled:  # after this turn of the loop, so that concurrent callers share a batch
-            self._scheduled = True
-            self._loop.call_soon(self._advance)
+            self._timer = self._loop.call_later(self._tick, self._keep_deadlines)
+        self._advance()
         return answer
 
     def _advance(self) -> None:
-        self._scheduled = False
-        if self._closed or self._reopening:
+        if self._send_is_starting or self._closed or self._reopening:
             return
         if self._sender is None or self._to_resend:
             if not self._sends:
                 self._reopening = self._loop.create_task(self._reopen(), name="flowbridge reopen")
-            return
-        while len(self._sends) < self._sender.max_sends and (batch := self._next_batch()):
-            self._sends.add(self._loop.create_task(self._send(self._sender, batch), name="flowbridge send"))
+        elif self._has_more_to_send() and len(self._sends) < self._sender.max_sends:
+            # It takes its batch when it starts, after this turn of the loop, so concurrent callers share one.
+            self._send_is_starting = True
+            self._sends[self._loop.create_task(self._send(self._sender), name="flowbridge send")] = (
+                monotonic()
+            )
+
+    def _has_more_to_send(self) -> bool:
+        has_room = self._sending_messages < MAX_MESSAGES and self._sending_bytes < MAX_BYTES
+        return has_room and bool(self._waiting) and not self._to_resend
 
     def _next_batch(self) -> list[Request]:
         batch = []
-        while self._waiting and self._sending_messages < MAX_MESSAGES and self._sending_bytes < MAX_BYTES:
+        while self._has_more_to_send():
             request = self._waiting.popleft()
             if not request.answer.done():  # else it timed out, or its caller was cancelled
                 batch.append(request)
@@ -105,16 +111,20 @@ class Outlet:
                 self._sending_bytes += request.size
         return batch
 
-    async def _send(self, sender: Sender, batch: list[Request]) -> None:
+    async def _send(self, sender: Sender) -> None:
+        self._send_is_starting = False
+        batch = self._next_batch()
         messages = [message for request in batch for message in request.messages]
         errors: Mapping[int, Exception]
         try:
-            # A sender that hangs is replaced while there is still time for another.
-            async with asyncio.timeout(max(self._timeout / 2, _MIN_STALL)):
-                errors = await sender.send(messages)
+            errors = await sender.send(messages) if messages else {}
         except Exception as error:
             errors = dict.fromkeys(range(len(messages)), error)
-        self._sends.discard(asyncio.current_task())
+        except asyncio.CancelledError:
+            if self._closed:
+                raise
+            errors = dict.fromkeys(range(len(messages)), BrokerError("the broker stopped answering"))
+        del self._sends[cast("asyncio.Task[None]", asyncio.current_task())]
         self._sending_messages -= len(messages)
         self._published += len(messages) - len(errors)
         if len(errors) < len(messages):
@@ -165,20 +175,22 @@ class Outlet:
         if not self._sends:
             self._error = None
 
-    def _expire(self) -> None:
-        cause = self._error or self._link.error
-        error = BrokerError(
-            f"the broker did not confirm it in {self._timeout:g} s{f' ({cause})' if cause else ''}"
-        )
-        self._timer = None
+    def _keep_deadlines(self) -> None:
+        """One timer serves every request and send."""
+        now = monotonic()
         self._forget_answered()
-        while self._unanswered:
-            left = self._unanswered[0].since + self._timeout - monotonic()
-            if left > 0:
-                self._timer = self._loop.call_later(left, self._expire)
-                break
-            _give_up(self._unanswered[0], error)
+        while self._unanswered and now - self._unanswered[0].since >= self._timeout:
+            text, cause = (
+                f"the broker did not confirm it in {self._timeout:g} s",
+                self._error or self._link.error,
+            )
+            _give_up(self._unanswered[0], BrokerError(f"{text} ({cause})" if cause else text))
             self._forget_answered()
+        for send, began in self._sends.items():
+            if now - began > max(self._timeout / 2, _MIN_STALL):
+                send.cancel()  # a sender that hangs is replaced while there is time for another
+        busy = self._unanswered or self._sends
+        self._timer = self._loop.call_later(self._tick, self._keep_deadlines) if busy else None
 
     def _forget_answered(self) -> None:
         for requests in (self._unanswered, self._waiting):

@@ -2,8 +2,8 @@
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
 
 import aiormq
@@ -93,18 +93,17 @@ class Connection(TransportFactory):
             self.socket.abort()
 
 
-@contextmanager
-def lost_as_error() -> Iterator[None]:
+class lost_as_error:
     """aiormq reports some lost connections by raising CancelledError in tasks that nobody cancelled."""
-    task = asyncio.current_task()
-    assert task
-    cancellations = task.cancelling()
-    try:
-        yield
-    except asyncio.CancelledError:
-        if task.cancelling() > cancellations:
-            raise
-        raise BrokerError("the connection was lost") from None
+
+    def __enter__(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._task, self._cancellations = task, task.cancelling()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is asyncio.CancelledError and self._task.cancelling() <= self._cancellations:
+            raise BrokerError("the connection was lost") from None
 
 
 def parse_url(url: BrokerUrl) -> URL:

@@ -14,7 +14,7 @@ import aiormq
 from aiormq import spec
 from aiormq.exceptions import ChannelAccessRefused, DeliveryError, PublishError
 
-from flowbridge.connectors.amqp.connection import Connection
+from flowbridge.connectors.amqp.connection import Connection, lost_as_error
 from flowbridge.errors import BrokerError, MessageRefused, describe
 from flowbridge.wire import Message
 
@@ -26,7 +26,7 @@ _MAX_UNCONFIRMED = 256  # more is slower: aiormq goes through all of them for ea
 @dataclass(slots=True)
 class _Call:
     left: int
-    errors: dict[int, BaseException]
+    errors: dict[int, Exception]
     done: asyncio.Event
 
 
@@ -50,8 +50,10 @@ class AmqpSender:
     async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
         call = _Call(len(messages), {}, asyncio.Event())
         self._queue.extend((call, index, message) for index, message in enumerate(messages))
-        for _ in range(min(len(messages), _MAX_UNCONFIRMED - len(self._publishers))):
+        # This task is a publisher too, so that a lone message costs no other.
+        for _ in range(min(len(messages) - 1, _MAX_UNCONFIRMED - len(self._publishers))):
             self._publishers.add(asyncio.create_task(self._keep_publishing()))
+        await self._publish_next()
         await call.done.wait()
         errors = call.errors
         for error in errors.values():  # an oversized body fails everything in flight with this text
@@ -62,15 +64,19 @@ class AmqpSender:
     async def _keep_publishing(self) -> None:
         """aiormq waits for each confirm, so many of these run. Its lock is fair, which keeps the order."""
         while self._queue:
-            call, index, message = self._queue.popleft()
-            try:
-                await self._publish(message)
-            except (Exception, asyncio.CancelledError) as error:  # a lost connection may raise either
-                call.errors[index] = error
-            call.left -= 1
-            if not call.left:
-                call.done.set()
+            await self._publish_next()
         self._publishers.discard(asyncio.current_task())
+
+    async def _publish_next(self) -> None:
+        call, index, message = self._queue.popleft()
+        try:
+            with lost_as_error():
+                await self._publish(message)
+        except Exception as error:
+            call.errors[index] = error
+        call.left -= 1
+        if not call.left:
+            call.done.set()
 
     async def _publish(self, message: Message) -> None:
         body = message.body or b""
@@ -112,7 +118,7 @@ class AmqpSender:
     def _unroutable(self) -> Exception:
         return MessageRefused(f"no queue is bound to the exchange {self._exchange!r} for this type")
 
-    def _judge(self, error: BaseException, message: Message) -> Exception:
+    def _judge(self, error: Exception, message: Message) -> Exception:
         if self._max_body_bytes and len(message.body or b"") > self._max_body_bytes:
             return MessageRefused(f"it is larger than the broker's limit of {self._max_body_bytes} bytes")
         if isinstance(error, DeliveryError):
@@ -121,7 +127,7 @@ class AmqpSender:
             return MessageRefused(describe(error))
         if isinstance(error, TypeError | ValueError | OverflowError):
             return MessageRefused(f"AMQP cannot carry its type or headers: {error}")
-        return error if isinstance(error, Exception) else BrokerError("the connection was lost")
+        return error
 
     async def close(self) -> None:
         self._queue.clear()
