@@ -193,10 +193,11 @@ async def test_own_publishers_are_called_in_order_and_flushed_before_they_close(
     bridge, slow = Bridge(), Slow()
     bridge.add_publisher(slow)
     async with bridge:
-        publishes = asyncio.gather(bridge.publish(event("first")), bridge.publish(event("second")))
+        events = [event("first", subject="a"), event("second", subject="a"), event("other", subject="b")]
+        publishes = asyncio.gather(*map(bridge.publish, events))
         await asyncio.sleep(0)
     await publishes
-    assert slow.types == [("first", 0), ("second", 0)]
+    assert slow.types == [("other", 0), ("first", 0), ("second", 0)]
 
 
 async def test_an_own_publisher_that_hangs_fails_at_the_deadline():
@@ -207,10 +208,12 @@ async def test_an_own_publisher_that_hangs_fails_at_the_deadline():
 
     bridge, hung = Bridge(publish_timeout=0.05), Hung()
     bridge.replace_publisher(hung)
+    bridge.add_publisher(healthy := Recorder())
     async with bridge:
         with pytest.raises(PublishError, match="publish_timeout") as raised:
-            await bridge.publish_many(numbered(5000))
+            await bridge.publish_many(numbered(5000, keys=1))
     assert (len(raised.value.failures), len(hung.types)) == (5000, 1)
+    assert len(healthy.types) >= 1000
 
 
 async def test_when_the_iterable_raises_what_came_before_is_published(flowbridge_harness):

@@ -56,7 +56,7 @@ class LanesMachine(RuleBasedStateMachine):
         for item, key in self.unfinished.items():
             by_key[key or item].append(item)
         assert sorted([*self.lanes.ready, *self.taken]) == sorted(items[0] for items in by_key.values())
-        assert self.lanes.waiting == len(self.unfinished) - len(self.taken)
+        assert self.lanes.behind == len(self.unfinished) - len(by_key)
 
 
 class OffsetsMachine(RuleBasedStateMachine):

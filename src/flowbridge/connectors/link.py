@@ -13,6 +13,7 @@ from flowbridge.connectors.protocol import Connector
 from flowbridge.errors import BrokerError, FlowbridgeError, SettingsError, describe, suggest
 from flowbridge.settings import BrokerUrl, Channel
 from flowbridge.settings.validation import explain
+from flowbridge.tasks import cancel
 
 T = TypeVar("T")
 
@@ -97,16 +98,6 @@ class Link:
     async def close(self) -> None:
         await cancel(self._watcher)
         await self.release("the connection", self.connector.close())
-
-
-async def cancel(*tasks: asyncio.Task[None] | None) -> None:
-    """Cancels tasks and waits until they have ended."""
-    pending = [task for task in tasks if task is not None and not task.done()]
-    while pending:  # client libraries sometimes swallow a cancellation
-        for task in pending:
-            task.cancel()
-        _, rest = await asyncio.wait(pending, timeout=_CLOSE_TIMEOUT)
-        pending = list(rest)
 
 
 async def all_or_name_each(steps: Iterable[Awaitable[None]]) -> None:

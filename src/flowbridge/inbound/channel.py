@@ -7,7 +7,7 @@ from contextlib import suppress
 from flowbridge import wire
 from flowbridge.backoff import backoff
 from flowbridge.connectors import Delivery, Feed, Source, Window
-from flowbridge.connectors.link import Link, all_or_name_each, cancel
+from flowbridge.connectors.link import Link, all_or_name_each
 from flowbridge.correlation import CAUSE
 from flowbridge.errors import FlowbridgeError, NotRunning, SettingsError, describe
 from flowbridge.event import Event
@@ -16,6 +16,7 @@ from flowbridge.inbound.dead_letters import DeadLetters
 from flowbridge.inbound.dispatcher import Dispatcher
 from flowbridge.inbound.handlers import Handlers
 from flowbridge.settings import Incoming
+from flowbridge.tasks import cancel
 
 _LINGER = 2.0  # handlers that come and go must not rebalance the group each time
 _PROBATION = 2.0  # a feed that breaks at once, again and again, must not look healthy in between

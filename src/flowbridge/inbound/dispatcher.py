@@ -68,7 +68,7 @@ class Dispatcher:
 
     async def recall(self) -> None:
         # An event that is recalled between its attempts must still reach its last one.
-        for job in self.workers.begun():
+        for job in self.workers.heads():
             if job.attempts > 1 or job.failures:
                 event = self._decode(job.delivery)
                 self._earlier_attempts[hash((event.source, event.id))] = job.attempts - (not job.failures)

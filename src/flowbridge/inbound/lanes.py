@@ -38,5 +38,5 @@ class Lanes(Generic[T]):
         self._behind = dict.fromkeys(key for key in still_taken if key is not None)
 
     @property
-    def waiting(self) -> int:
-        return len(self.ready) + sum(len(queue) for queue in self._behind.values() if queue)
+    def behind(self) -> int:
+        return sum(len(queue) for queue in self._behind.values() if queue)

@@ -14,6 +14,7 @@ from flowbridge.event import Event
 from flowbridge.inbound.handlers import Handlers, Subscription
 from flowbridge.inbound.lanes import Lanes
 from flowbridge.settings import Incoming
+from flowbridge.tasks import start_later
 
 _TURN = 0.01  # how long handlers that never wait may keep the loop from heartbeats and commits
 _CANCEL_GRACE = 1.0
@@ -85,7 +86,7 @@ class Workers:
             self._hired = True
             worker = Worker()
             self._workers.add(worker)
-            worker.task = self._loop.create_task(self._work(worker), context=self._context.copy())
+            worker.task = start_later(self._work(worker), self._context.copy())
             if not self._checking:
                 self._check_deadlines()
 
@@ -176,11 +177,12 @@ class Workers:
     def handling(self, event: Event | None) -> Job | None:
         return next((job for job in self._running() if event is not None and job.event is event), None)
 
-    def begun(self) -> list[Job]:
-        return [*self._running(), *self._delayed]
+    def heads(self) -> list[Job]:
+        """Every job that does not wait behind another."""
+        return [*self._running(), *self._delayed, *self.lanes.ready]
 
     def unfinished(self) -> tuple[int, float | None]:
         """How many jobs there are, and the age of the oldest."""
-        taken = self.begun()
-        oldest = min((job.received for job in (*taken, *self.lanes.ready)), default=None)
-        return len(taken) + self.lanes.waiting, None if oldest is None else monotonic() - oldest
+        heads = self.heads()
+        age = monotonic() - min(job.received for job in heads) if heads else None
+        return len(heads) + self.lanes.behind, age

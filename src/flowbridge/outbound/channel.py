@@ -63,9 +63,9 @@ class OutgoingChannel:
     def send(self, batch: Batch) -> asyncio.Future[Failures]:
         """Takes the batch's place in the order now."""
         if self.outlet is None:
-            return self._own.send(batch.events, None)
+            return self._own.send(batch.events, batch.messages, None)
         confirmed = self.outlet.send(batch.messages, batch.size)
-        return self._own.send(batch.events, confirmed) if self._publishers else confirmed
+        return self._own.send(batch.events, batch.messages, confirmed) if self._publishers else confirmed
 
     async def close(self) -> None:
         if self.outlet:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Mapping
+from math import inf
 from time import monotonic
 from typing import cast
 
@@ -11,10 +12,11 @@ from msgspec import Struct
 
 from flowbridge.backoff import backoff
 from flowbridge.connectors import Sender
-from flowbridge.connectors.link import Link, cancel
+from flowbridge.connectors.link import Link
 from flowbridge.errors import BrokerError, FlowbridgeError, MessageRefused, describe
 from flowbridge.health import OutgoingHealth
 from flowbridge.settings import MIB
+from flowbridge.tasks import cancel, start_later
 from flowbridge.wire import Message
 
 MAX_MESSAGES = 2000
@@ -89,13 +91,11 @@ class Outlet:
             return
         if self._sender is None or self._to_resend:
             if not self._sends:
-                self._reopening = self._loop.create_task(self._reopen(), name="flowbridge reopen")
+                self._reopening = start_later(self._reopen())
         elif self._has_more_to_send() and len(self._sends) < self._sender.max_sends:
             # It takes its batch when it starts, after this turn of the loop, so concurrent callers share one.
             self._send_is_starting = True
-            self._sends[self._loop.create_task(self._send(self._sender), name="flowbridge send")] = (
-                monotonic()
-            )
+            self._sends[start_later(self._send(self._sender))] = inf
 
     def _has_more_to_send(self) -> bool:
         has_room = self._sending_messages < MAX_MESSAGES and self._sending_bytes < MAX_BYTES
@@ -112,6 +112,8 @@ class Outlet:
         return batch
 
     async def _send(self, sender: Sender) -> None:
+        task = cast("asyncio.Task[None]", asyncio.current_task())
+        self._sends[task] = monotonic()
         self._send_is_starting = False
         batch = self._next_batch()
         messages = [message for request in batch for message in request.messages]
@@ -124,7 +126,7 @@ class Outlet:
             if self._closed:
                 raise
             errors = dict.fromkeys(range(len(messages)), BrokerError("the broker stopped answering"))
-        del self._sends[cast("asyncio.Task[None]", asyncio.current_task())]
+        del self._sends[task]
         self._sending_messages -= len(messages)
         self._published += len(messages) - len(errors)
         if len(errors) < len(messages):

@@ -16,8 +16,9 @@ import pytest
 
 from flowbridge import Bridge, DoNotRetry, Event, wire
 from flowbridge.connectors import Connector, Delivery, Source
-from flowbridge.connectors.link import cancel, make_connector
+from flowbridge.connectors.link import make_connector
 from flowbridge.settings import MIB, Channel
+from flowbridge.tasks import cancel
 
 
 async def until(condition: Callable[[], object], timeout: float = 30) -> None:

@@ -16,6 +16,7 @@ from aiormq.exceptions import ChannelAccessRefused, DeliveryError, PublishError
 
 from flowbridge.connectors.amqp.connection import Connection, lost_as_error
 from flowbridge.errors import BrokerError, MessageRefused, describe
+from flowbridge.tasks import cancel, start_later
 from flowbridge.wire import Message
 
 _TOO_LARGE = re.compile(r"larger than (?:configured )?max size (\d+)")
@@ -52,7 +53,7 @@ class AmqpSender:
         self._queue.extend((call, index, message) for index, message in enumerate(messages))
         # This task is a publisher too, so that a lone message costs no other.
         for _ in range(min(len(messages) - 1, _MAX_UNCONFIRMED - len(self._publishers))):
-            self._publishers.add(asyncio.create_task(self._keep_publishing()))
+            self._publishers.add(start_later(self._keep_publishing()))
         await self._publish_next()
         await call.done.wait()
         errors = call.errors
@@ -131,8 +132,7 @@ class AmqpSender:
 
     async def close(self) -> None:
         self._queue.clear()
-        for publisher in self._publishers:
-            publisher.cancel()
+        await cancel(*self._publishers)
         await self._connection.close()
 
 

@@ -53,7 +53,10 @@ class KafkaSender:
 
     async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
         partitions = len(await self._producer.partitions_for(self._topic))
-        for_keyless = random.randrange(partitions)
+        suspected = [
+            partition for partition, count in self._suspects.items() if count and partition < partitions
+        ]
+        for_keyless = suspected[0] if suspected else random.randrange(partitions)
         shares: dict[int, list[int]] = {}
         for index, message in enumerate(messages):
             partition = for_keyless if message.key is None else partition_of(message.key, partitions)

@@ -1,0 +1,23 @@
+"""Starting and ending background tasks."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextvars import Context
+from typing import Any
+
+_CANCEL_AGAIN_AFTER = 5.0
+
+
+def start_later(coroutine: Coroutine[Any, Any, None], context: Context | None = None) -> asyncio.Task[None]:
+    """A task that starts after this turn of the loop, even if the application has an eager task factory."""
+    return asyncio.Task(coroutine, context=context)
+
+
+async def cancel(*tasks: asyncio.Task[None] | None) -> None:
+    """Cancels tasks and waits until they have ended."""
+    pending = [task for task in tasks if task is not None and not task.done()]
+    while pending:  # client libraries sometimes swallow a cancellation
+        for task in pending:
+            task.cancel()
+        _, rest = await asyncio.wait(pending, timeout=_CANCEL_AGAIN_AFTER)
+        pending = list(rest)
