@@ -88,8 +88,8 @@ async def latency(side):
         await delays.get()
         began = time.perf_counter()
         for number in range(1, len(events)):
-            await asyncio.sleep(began + number / 500 - time.perf_counter())
-            sent[number] = time.perf_counter()
+            sent[number] = began + number / 500  # when it was due, so that a stalled loop counts
+            await asyncio.sleep(sent[number] - time.perf_counter())
             tasks.create_task(publish(number))
         measured = [await delays.get() for _ in events[1:]][250:]
     percentiles = statistics.quantiles(measured, n=100)

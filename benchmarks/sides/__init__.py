@@ -17,7 +17,7 @@ class Side:
     group: str
     shape: Shape
 
-    in_flight = 1000
+    in_flight = 256  # more is slower with aiormq
 
     def __post_init__(self):
         pass

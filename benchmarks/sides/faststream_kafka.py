@@ -65,7 +65,7 @@ class Tuned(Side):
         async def parse(records):
             return self.parsed(records, subscriber.consumer)
 
-        options = {"batch": True, "max_records": 500, "parser": parse, "decoder": as_parsed}
+        options = {"batch": True, "max_records": 2000, "parser": parse, "decoder": as_parsed}
         subscriber = self.subscriber(broker, partitions, ack_policy=AckPolicy.NACK_ON_ERROR, **options)
 
         @subscriber

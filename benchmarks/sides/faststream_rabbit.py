@@ -17,8 +17,6 @@ async def as_event(message):
 class Tuned(Side):
     """No logger, no type casting, many publishes in flight, a deep prefetch and a decoder of its own."""
 
-    in_flight = 500
-
     def broker(self):
         channel = Channel(prefetch_count=500, on_return_raises=True)
         return RabbitBroker(self.url, logger=None, apply_types=False, default_channel=channel)
