@@ -67,3 +67,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def unknown_channel(direction: str, name: str, known: Iterable[str]) -> SettingsError:
     advice = f"To add it, put [{direction}.{name}] in the settings."
     return SettingsError(f"no {direction} channel {name!r} is enabled. {suggest(name, known)} {advice}")
+
+
+def too_large(what: str, size: int, limit: int) -> InvalidEvent:
+    return InvalidEvent(f"the {what} takes {size} bytes; the limit is {limit} (max_event_bytes)")

@@ -15,7 +15,7 @@ from flowbridge import wire
 from flowbridge.backoff import backoff
 from flowbridge.connectors import Delivery
 from flowbridge.correlation import CAUSE
-from flowbridge.errors import BrokerError, DoNotRetry, FlowbridgeError, InvalidEvent
+from flowbridge.errors import BrokerError, DoNotRetry, FlowbridgeError, InvalidEvent, too_large
 from flowbridge.event import Event
 from flowbridge.event.attributes import quote
 from flowbridge.inbound.dead_letters import DeadLetters
@@ -80,9 +80,7 @@ class Dispatcher:
     def _decode(self, delivery: Delivery) -> Event:
         size = delivery.window.unfinished.get(delivery.position, 0)
         if size > self._max_bytes:
-            raise InvalidEvent(
-                f"the message takes {size} bytes; the limit is {self._max_bytes} (max_event_bytes)"
-            )
+            raise too_large("message", size, self._max_bytes)
         return wire.decode(delivery)
 
     async def _attempt(self, job: Job, worker: Worker) -> float | None:
@@ -175,7 +173,11 @@ class Dispatcher:
         self.retried += 1
         log.warning(
             "attempt %d of %d at %s on %r failed with %s",
-            *(job.attempts, retry.attempts, self._name(job), self._channel, type(failure).__name__),
+            job.attempts,
+            retry.attempts,
+            self._name(job),
+            self._channel,
+            type(failure).__name__,
         )
         return backoff(job.attempts, retry.delay, retry.max_delay)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from flowbridge import wire
 from flowbridge.connectors.link import Link
-from flowbridge.errors import InvalidEvent
+from flowbridge.errors import InvalidEvent, too_large
 from flowbridge.event import Event
 from flowbridge.outbound.outlet import Failures, Outlet
 from flowbridge.outbound.own_publishers import OwnPublishers
@@ -52,9 +52,7 @@ class OutgoingChannel:
         except UnicodeEncodeError:
             raise InvalidEvent(f"an attribute of {event!r} is not valid Unicode") from None
         if size > self._max_bytes:
-            raise InvalidEvent(
-                f"the event takes {size} bytes; the limit is {self._max_bytes} (max_event_bytes)"
-            )
+            raise too_large("event", size, self._max_bytes)
         batch.events.append(event)
         batch.messages.append(message)
         batch.size += size

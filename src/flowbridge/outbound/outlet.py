@@ -182,10 +182,8 @@ class Outlet:
         now = monotonic()
         self._forget_answered()
         while self._unanswered and now - self._unanswered[0].since >= self._timeout:
-            text, cause = (
-                f"the broker did not confirm it in {self._timeout:g} s",
-                self._error or self._link.error,
-            )
+            text = f"the broker did not confirm it in {self._timeout:g} s"
+            cause = self._error or self._link.error
             _give_up(self._unanswered[0], BrokerError(f"{text} ({cause})" if cause else text))
             self._forget_answered()
         for send, began in self._sends.items():

@@ -154,9 +154,8 @@ class DeadLetterSender(AmqpSender):
         return True
 
     def _unroutable(self) -> Exception:
-        return BrokerError(
-            f"the queue {self._dead_letter_queue!r} is gone"
-        )  # the next sender declares it again
+        # Not a refusal: the next sender declares the queue again.
+        return BrokerError(f"the queue {self._dead_letter_queue!r} is gone")
 
 
 def _writable(value: Any) -> Any:
