@@ -279,3 +279,28 @@ async def test_a_named_queue_is_read_without_being_bound(amqp, raw):
         await raw.default_exchange.publish(aio_pika.Message(b"", headers=HEADERS), queue.name)
         await until(lambda: received)
     assert [event.type for event in received] == ["t"]
+
+
+async def test_a_burst_of_acknowledgements_just_before_a_stop_is_not_dropped(amqp):
+    """A quorum queue's channel holds back what exceeds 32 commands, and forgets it if it closes."""
+    bridge = amqp.bridge(retry={"delay": 60, "max_delay": 60})
+    waiting, go = [], asyncio.Event()
+
+    @bridge.on()
+    async def handle(event):
+        if event.data == 0:
+            raise ConnectionError  # it stays unfinished, so each of the others is acknowledged singly
+        waiting.append(event)
+        await go.wait()
+
+    async with bridge:
+        await bridge.publish_many(numbered(200))
+        await until(lambda: len(waiting) == 199)
+        go.set()
+
+    successor = amqp.bridge(concurrency=1)
+    received = collect(successor)
+    async with successor:
+        await successor.publish_many(numbered(1, start=200))
+        await until(lambda: 200 in numbers(received))
+    assert numbers(received) == [0, 200]

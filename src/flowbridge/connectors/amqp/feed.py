@@ -38,6 +38,7 @@ class AmqpFeed:
         self._window = Acknowledgements(self._finished)
         self._arrived: list[Delivery] = []
         self._last_tag = 0
+        self._queues_read: list[str] = []
         self._accepting = True
         self._paused_since: float | None = None
         self._acks: deque[tuple[int, bool]] = deque()
@@ -122,6 +123,7 @@ class AmqpFeed:
 
     async def _start(self, queue: str) -> str:
         # Shielded: cancelling a call closes its channel, and acknowledgements are still to go through it.
+        self._queues_read.append(queue)
         started = await asyncio.shield(self._channel.basic_consume(queue, self._on_message))
         return str(started.consumer_tag)
 
@@ -197,10 +199,22 @@ class AmqpFeed:
             await self._channel.basic_ack(*self._acks[0], wait=False)
             self._acks.popleft()
 
+    async def _wait_for_queue(self, queue: str) -> None:
+        """Returns when the queue has every acknowledgement that the channel has.
+
+        While a quorum queue is busy, the broker's channel holds acknowledgements back, and forgets them if
+        it closes. Adding and cancelling a spare consumer waits for the queue. Cancelling the real one would
+        too, but then the next member would get later events before our unfinished ones are back.
+        """
+        spare = await self._channel.basic_consume(queue, self._on_message)
+        await self._channel.basic_cancel(str(spare.consumer_tag))
+
     async def close(self) -> None:
         try:
             with suppress(aiormq.AMQPError, aiormq.ChannelInvalidStateError, BrokerError), lost_as_error():
                 await self._acknowledge()
-                await self._channel.close()  # its reply shows that the broker has the acknowledgements
+                for queue in self._queues_read if self._last_tag else ():
+                    await self._wait_for_queue(queue)
+                await self._channel.close()
         finally:
             await self._connection.close()
