@@ -45,7 +45,7 @@ def sandboxes(tmp_path_factory, certificates):
         broker.down()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def url_of(sandboxes):
     def url(name):
         if name == "memory":

@@ -1,6 +1,7 @@
 """What an engine needs from the bridge. `Bridge` satisfies both protocols."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol, runtime_checkable
 
 from flowbridge.event import Event
@@ -10,6 +11,9 @@ Handler = Callable[[Event], object]
 
 Decorator = Callable[[Event], Event]
 """Enriches an outgoing event, usually by returning `event.replace(...)`."""
+
+Service = Callable[[], AbstractAsyncContextManager[object]]
+"""Entered once the bridge can publish and before it consumes; left after its last handler has returned."""
 
 
 @runtime_checkable

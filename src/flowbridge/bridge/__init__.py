@@ -2,21 +2,23 @@
 
 import asyncio
 import os
-import signal
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from cloudevents.core.base import BaseCloudEvent
 
+from flowbridge.bridge.blocking import Blocking
 from flowbridge.bridge.running import Extensions, Running, Wiring
+from flowbridge.bridge.signals import on_signals
 from flowbridge.correlation import CAUSE
 from flowbridge.errors import FlowbridgeError, NotRunning, SettingsError, unknown_channel
 from flowbridge.event import Event
 from flowbridge.health import Health
-from flowbridge.inbound.channel import require_group
+from flowbridge.inbound.channel import IncomingChannel, require_group
+from flowbridge.outbound.publisher import decorate
 from flowbridge.settings import FLOW_IN, Settings
-from flowbridge.spi import Decorator, EventPublisher, Handler, Subscription
+from flowbridge.spi import Decorator, EventPublisher, Handler, Service, Subscription
 
 H = TypeVar("H", bound=Handler)
 D = TypeVar("D", bound=Decorator)
@@ -40,6 +42,8 @@ class Bridge:
         self._stopping: asyncio.Task[None] | None = None
         self._stopped = asyncio.Event()
         self._starting = asyncio.Lock()
+        self.blocking = Blocking(self)
+        """The same bridge for code on threads: `with bridge.blocking:`, `bridge.blocking.publish(event)`."""
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
@@ -56,12 +60,21 @@ class Bridge:
     async def publish(self, event: BaseCloudEvent, *, channel: str | None = None) -> None:
         """Returns when the broker has the event, or raises. `channel` bypasses the router."""
         running = self._started()
-        await running.on_its_loop(running.publisher.publish(event, channel))
+        await running.on_its_loop(running.publisher.publish(event, channel, self._extensions.decorators))
 
-    async def publish_many(self, events: Iterable[BaseCloudEvent], *, channel: str | None = None) -> None:
-        """Publishes in order, pipelined. `PublishError.failures` lists the events that failed."""
-        running = self._started()
-        await running.on_its_loop(running.publisher.publish_many(events, channel))
+    async def publish_many(
+        self, events: Iterable[BaseCloudEvent], *, channel: str | None = None, decorated: bool = False
+    ) -> None:
+        """Publishes in order, pipelined. `PublishError.failures` lists the events that failed.
+
+        With `decorated`, the events have been through `decorate` and are sent as they are.
+        """
+        running, decorators = self._started(), () if decorated else self._extensions.decorators
+        await running.on_its_loop(running.publisher.publish_many(events, channel, decorators))
+
+    def decorate(self, event: BaseCloudEvent) -> Event:
+        """The event as it would be published from here and now, for code that sends it later."""
+        return decorate(event, self._extensions.decorators)
 
     def add_decorator(self, decorator: D) -> D:
         """Passes every outgoing event through a function, after correlation and before routing."""
@@ -85,6 +98,12 @@ class Bridge:
         self.add_publisher(publisher, channel=channel)
         self._extensions.replaced.update([channel] if channel else self._extensions.publishers)
 
+    def add_service(self, service: Service) -> None:
+        """Runs an async context manager, made anew at each start, for as long as the bridge runs."""
+        if self._running:
+            raise FlowbridgeError(f"add {service!r} before the bridge starts")
+        self._extensions.services.append(service)
+
     def on(self, type: str | None = None, *, channel: str = FLOW_IN) -> Callable[[H], H]:
         """A decorator that subscribes a handler to a type, a glob, or all events."""
         if callable(type):
@@ -107,10 +126,17 @@ class Bridge:
 
     async def deliver(self, event: BaseCloudEvent, *, channel: str = FLOW_IN) -> None:
         """Takes an event from your own source. Returns once it is handled or dead-lettered."""
-        running = self._started()
-        if channel not in running.incoming:
-            raise unknown_channel("incoming", channel, running.incoming)
-        await running.on_its_loop(running.incoming[channel].deliver(Event.of(event)))
+        await self._started().on_its_loop(self._incoming(channel).deliver(Event.of(event)))
+
+    async def dead_letter(self, event: BaseCloudEvent, error: Exception, *, channel: str = FLOW_IN) -> None:
+        """Sends an event that was acknowledged, and turned out to be of no use, to the dead letters."""
+        await self._started().on_its_loop(self._incoming(channel).dead_letter(Event.of(event), error))
+
+    def _incoming(self, name: str) -> IncomingChannel:
+        channels = self._started().incoming
+        if name not in channels:
+            raise unknown_channel("incoming", name, channels)
+        return channels[name]
 
     def health(self) -> Health:
         """The state of each channel. It does no I/O."""
@@ -166,7 +192,7 @@ class Bridge:
     async def run(self) -> None:
         """Runs until SIGTERM, SIGINT, `stop()` or cancellation, then stops gracefully."""
         signalled = asyncio.Event()
-        with _on_signals(signalled.set):
+        with on_signals(partial(asyncio.get_running_loop().call_soon_threadsafe, signalled.set)):
             try:
                 if self._running is None:
                     await self.start()
@@ -185,17 +211,3 @@ class Bridge:
 
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
-
-
-@contextmanager
-def _on_signals(callback: Callable[[], None]) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
-    previous = {}
-    with suppress(ValueError):  # only the main thread gets signals
-        for number in (signal.SIGTERM, signal.SIGINT):
-            previous[number] = signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Awaitable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 
 from flowbridge.connectors import Connector
@@ -15,7 +17,7 @@ from flowbridge.outbound.channel import OutgoingChannel
 from flowbridge.outbound.publisher import Publisher
 from flowbridge.outbound.router import Router
 from flowbridge.settings import Channel, Settings
-from flowbridge.spi import Decorator, EventPublisher
+from flowbridge.spi import Decorator, EventPublisher, Service
 
 log = logging.getLogger("flowbridge")
 
@@ -47,6 +49,7 @@ class Extensions:
         self.handlers = {name: Handlers() for name in wiring.incoming}
         self.publishers: dict[str, list[EventPublisher]] = {name: [] for name in wiring.outgoing}
         self.replaced: set[str] = set()
+        self.services: list[Service] = []
         self.decorators: list[Decorator] = [Correlation(settings.instance_attribute, settings.task_attribute)]
 
 
@@ -56,9 +59,12 @@ class Running:
         for name, channel in wiring.incoming.items():
             if extensions.handlers[name].count:
                 require_group(name, channel)
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
+        self.process = os.getpid()
         self._wiring = wiring
         self._publishers = extensions.publishers
+        self._services = extensions.services
+        self._started_services = AsyncExitStack()
         self._links: dict[Connector, Link] = {}
         self.incoming = {
             name: IncomingChannel(
@@ -76,15 +82,17 @@ class Running:
             for name, channel in wiring.outgoing.items()
         }
         self._outlets = {name: channel.outlet for name, channel in outgoing.items() if channel.outlet}
-        router = Router(settings.lifecycle_prefixes, settings.lifecycle)
-        self.publisher = Publisher(outgoing, router, extensions.decorators)
+        router = Router(
+            (*settings.lifecycle_prefixes, f"{settings.lifecycle_emit_prefix}."), settings.lifecycle
+        )
+        self.publisher = Publisher(outgoing, router)
         self.publishing = False
 
     def on_its_loop(self, call: Coroutine[Any, Any, None]) -> Awaitable[None]:
-        """Lets other threads, such as those of plain handlers, call the bridge with `asyncio.run`."""
-        if asyncio.get_running_loop() is self._loop:
+        """Lets code on another event loop call the bridge."""
+        if asyncio.get_running_loop() is self.loop:
             return call
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.loop))
 
     def _link(self, channel: Channel) -> Link:
         connector = self._wiring.connector(channel)
@@ -98,11 +106,17 @@ class Running:
             + [channel.open() for channel in self.incoming.values()]
         )
         self.publishing = True
+        for service in self._services:
+            await self._started_services.enter_async_context(service())
         for channel in self.incoming.values():
             channel.start()
 
     async def stop(self) -> None:
         await asyncio.gather(*(channel.stop() for channel in self.incoming.values()))
+        try:
+            await self._started_services.aclose()
+        except Exception:
+            log.exception("a service failed to stop")
         self.publishing = False  # not sooner: the last handlers may publish
         await asyncio.gather(*(channel.close() for channel in self._outgoing.values()))
         for publisher in _each_once(self._publishers):

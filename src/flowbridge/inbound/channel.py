@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from flowbridge import wire
@@ -142,18 +143,13 @@ class IncomingChannel:
     async def deliver(self, event: Event) -> None:
         if not self._handlers.count:
             raise FlowbridgeError(f"the channel {self._name!r} has no handler to deliver to")
-        message = wire.encode(event, "binary", self._link.connector.binding, self._instance_attribute)
+        finished = asyncio.get_running_loop().create_future()
+        delivery = self._as_delivery(event, finished.set_result)
         caller = self.dispatcher.workers.handling(CAUSE.get())
-        if caller is not None and message.key is not None and caller.key == message.key:
+        if caller is not None and delivery.key is not None and caller.key == delivery.key:
             raise FlowbridgeError(
                 "a handler cannot deliver an event of its own key, which would wait for it: publish it"
             )
-        finished = asyncio.get_running_loop().create_future()
-        window = Window(finished.set_result)
-        window.admit(0, message.weigh())
-        delivery = Delivery(
-            message.headers, message.body, message.content_type, message.key, window=window, position=0
-        )
         while not finished.done():  # a recall forgets it, and no broker will bring it back
             if self._stopping:
                 raise NotRunning(f"the bridge stopped before {event!r} was handled")
@@ -161,6 +157,18 @@ class IncomingChannel:
             await asyncio.wait(
                 [finished, self.dispatcher.workers.recalled], return_when=asyncio.FIRST_COMPLETED
             )
+
+    async def dead_letter(self, event: Event, error: BaseException) -> None:
+        require_group(self._name, self._settings)
+        await self.dispatcher.dead_letter(self._as_delivery(event, lambda _: None), error, attempts=1)
+
+    def _as_delivery(self, event: Event, on_finish: Callable[[int], object]) -> Delivery:
+        message = wire.encode(event, "binary", self._link.connector.binding, self._instance_attribute)
+        window = Window(on_finish)
+        window.admit(0, message.weigh())
+        return Delivery(
+            message.headers, message.body, message.content_type, message.key, window=window, position=0
+        )
 
     def health(self) -> IncomingHealth:
         dispatcher = self.dispatcher

@@ -175,7 +175,7 @@ class Dispatcher:
             "attempt %d of %d at %s on %r failed with %s",
             job.attempts,
             retry.attempts,
-            self._name(job),
+            self._name(job.delivery),
             self._channel,
             type(failure).__name__,
         )
@@ -185,28 +185,26 @@ class Dispatcher:
         assert job.error is not None
         job.dead_letter_attempts += 1
         try:
-            await self._dead_letters.send(job.delivery, job.error, job.attempts)
+            await self.dead_letter(job.delivery, job.error, job.attempts)
         except BrokerError as error:
             self.dead_letter_error = (
-                f"cannot dead-letter {self._name(job)}, so it stays unacknowledged: {error}"
+                f"cannot dead-letter {self._name(job.delivery)}, so it stays unacknowledged: {error}"
             )
             log.error("%s", self.dead_letter_error)
             return backoff(job.dead_letter_attempts, 0.5, 30)
         self.dead_letter_error = None
-        self.dead_lettered += 1
-        log.error(
-            "%s on %r went to %r",
-            self._name(job),
-            self._channel,
-            self._settings.dead_letter,
-            exc_info=job.error,
-        )
-        job.delivery.acknowledge()
         return None
 
-    def _name(self, job: Job) -> str:
+    async def dead_letter(self, delivery: Delivery, error: BaseException, attempts: int) -> None:
+        await self._dead_letters.send(delivery, error, attempts)
+        self.dead_lettered += 1
+        name, address = self._name(delivery), self._settings.dead_letter
+        log.error("%s on %r went to %r", name, self._channel, address, exc_info=error)
+        delivery.acknowledge()
+
+    def _name(self, delivery: Delivery) -> str:
         try:
-            return repr(self._decode(job.delivery))
+            return repr(self._decode(delivery))
         except InvalidEvent:
             return "an invalid message"
 

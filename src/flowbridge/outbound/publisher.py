@@ -20,15 +20,14 @@ class _Sent(NamedTuple):
 
 
 class Publisher:
-    def __init__(
-        self, channels: Mapping[str, OutgoingChannel], router: Router, decorators: Sequence[Decorator]
-    ) -> None:
+    def __init__(self, channels: Mapping[str, OutgoingChannel], router: Router) -> None:
         self._channels = channels
         self._router = router
-        self._decorators = decorators
 
-    async def publish(self, given: BaseCloudEvent, channel: str | None) -> None:
-        event = self._decorate(given)
+    async def publish(
+        self, given: BaseCloudEvent, channel: str | None, decorators: Sequence[Decorator]
+    ) -> None:
+        event = decorate(given, decorators)
         name = channel or self._router.channel_for(event)
         if name is None:
             return
@@ -39,7 +38,9 @@ class Publisher:
             text = f"{event!r} was not published on {name!r}: {describe(error)}"
             raise PublishError(text, [Failure(0, given, error)]) from error
 
-    async def publish_many(self, events: Iterable[BaseCloudEvent], channel: str | None) -> None:
+    async def publish_many(
+        self, events: Iterable[BaseCloudEvent], channel: str | None, decorators: Sequence[Decorator]
+    ) -> None:
         if channel:
             self._channel(channel)
         failures: list[Failure] = []
@@ -49,7 +50,7 @@ class Publisher:
         while more or under_way:
             # The next chunk is encoded while the broker works on the last.
             while more and len(under_way) < 2:
-                chunk, more = self._send_chunk(remaining, channel, failures)
+                chunk, more = self._send_chunk(remaining, channel, decorators, failures)
                 under_way.append(chunk)
             for given, answer in under_way.popleft():
                 for index, error in (await answer).items():
@@ -70,14 +71,18 @@ class Publisher:
             ) from first.error
 
     def _send_chunk(
-        self, remaining: Iterator[tuple[int, BaseCloudEvent]], channel: str | None, failures: list[Failure]
+        self,
+        remaining: Iterator[tuple[int, BaseCloudEvent]],
+        channel: str | None,
+        decorators: Sequence[Decorator],
+        failures: list[Failure],
     ) -> tuple[list[_Sent], bool]:
         """Sends as many events as make a good batch, and says whether there may be more."""
         batches: dict[str, tuple[OutgoingChannel, Batch, list[tuple[int, BaseCloudEvent]]]] = {}
         size, more = 0, False
         for count, numbered in enumerate(remaining, 1):
             try:
-                event = self._decorate(numbered[1])
+                event = decorate(numbered[1], decorators)
                 name = channel or self._router.channel_for(event)
                 if name is not None:
                     if name not in batches:
@@ -92,20 +97,21 @@ class Publisher:
                 break
         return [_Sent(given, target.send(batch)) for target, batch, given in batches.values() if given], more
 
-    def _decorate(self, given: BaseCloudEvent) -> Event:
-        event = Event.of(given)
-        for decorator in self._decorators:
-            decorated = decorator(event)
-            if decorated is not event:
-                if not hasattr(decorated, "get_attributes"):
-                    raise TypeError(f"the decorator {decorator!r} must return an event")
-                event = Event.of(decorated)
-        return event
-
     def _channel(self, name: str) -> OutgoingChannel:
         if name not in self._channels:
             raise unknown_channel("outgoing", name, self._channels)
         return self._channels[name]
+
+
+def decorate(given: BaseCloudEvent, decorators: Sequence[Decorator]) -> Event:
+    event = Event.of(given)
+    for decorator in decorators:
+        decorated = decorator(event)
+        if decorated is not event:
+            if not hasattr(decorated, "get_attributes"):
+                raise TypeError(f"the decorator {decorator!r} must return an event")
+            event = Event.of(decorated)
+    return event
 
 
 def _numbered(

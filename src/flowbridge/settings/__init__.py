@@ -94,6 +94,10 @@ class Settings(BaseSettings, Incoming, Outgoing):
         "org.open-workflow-specification.",
         "org.openworkflow.",
     )
+    lifecycle_emit_prefix: Annotated[Name, AfterValidator(lambda text: text.rstrip("."))] = (
+        "io.serverlessworkflow"
+    )
+    lifecycle_payloads: bool = False
     instance_attribute: AttributeName = "flowinstanceid"
     task_attribute: AttributeName = "flowtaskid"
     incoming: dict[Name, Incoming] = Field(default_factory=dict)

@@ -1,7 +1,18 @@
 """CloudEvents to messages and back, with no I/O."""
 
-from flowbridge.wire.decoding import decode
-from flowbridge.wire.encoding import encode, key_of
+from flowbridge.wire.decoding import decode, from_json
+from flowbridge.wire.encoding import encode, key_of, to_json
 from flowbridge.wire.message import AMQP, KAFKA, MAX_HEADERS, Binding, Message
 
-__all__ = ["AMQP", "KAFKA", "MAX_HEADERS", "Binding", "Message", "decode", "encode", "key_of"]
+__all__ = [
+    "AMQP",
+    "KAFKA",
+    "MAX_HEADERS",
+    "Binding",
+    "Message",
+    "decode",
+    "encode",
+    "from_json",
+    "key_of",
+    "to_json",
+]

@@ -63,6 +63,11 @@ def decode(message: Message) -> Event:
     return _complete(attributes, body, UNREAD, None)
 
 
+def from_json(document: str | bytes) -> Event:
+    """The event in a document of the JSON event format, or `InvalidEvent`."""
+    return _complete(*envelope.read(document.encode() if isinstance(document, str) else document))
+
+
 def _read_headers(
     message: Message, names: BoundedCache[str | None], *, skip_unreadable: bool = False
 ) -> dict[str, Any]:

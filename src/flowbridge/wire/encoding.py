@@ -46,6 +46,13 @@ def encode(
         raise InvalidEvent(f"an attribute of {event!r} is not valid Unicode: {error.reason}") from None
 
 
+def to_json(event: BaseCloudEvent) -> str:
+    """The event in the JSON event format: the form to store it in."""
+    body = encode(event, "structured").body
+    assert body is not None
+    return body.decode()
+
+
 def key_of(event: Event, instance_attribute: str = "flowinstanceid") -> bytes | None:
     """What the event is ordered by: `partitionkey`, else the instance id, else `subject`."""
     attributes = event.get_attributes()

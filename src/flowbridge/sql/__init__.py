@@ -1,0 +1,7 @@
+"""An outbox and inboxes in your own database, for engines and services that keep their own state."""
+
+from flowbridge.sql.inbox import Inbox
+from flowbridge.sql.store import Store
+from flowbridge.sql.tables import metadata
+
+__all__ = ["Inbox", "Store", "metadata"]
