@@ -18,7 +18,7 @@ from benchmarks.stage import GROUP, staged
 from tests.sandbox import ROOT, Sandbox
 
 PAGE = ROOT / "docs" / "performance.md"
-ROUNDS = {"inputs": 3, "backlog": 1}
+ROUNDS = {"inputs": 3, "backlog": 1, "outbox": 3, "blocking": 3}
 IMPORTS = {
     "flowbridge": "import flowbridge; flowbridge.Bridge('kafka://localhost')",
     "FastStream + SDK": "import faststream.kafka as k, cloudevents.core.bindings.kafka; k.KafkaBroker()",
@@ -78,7 +78,8 @@ def write(results):
         head = re.escape(table.partition("\n")[0])
         text = text.replace(re.search(rf"{head}\n(\|.*\n)*", text)[0], table)
     PAGE.write_text(text, "utf-8")
-    report.chart(results, PAGE.with_suffix(".png"))
+    if "throughput" in results:
+        report.chart(results, PAGE.with_suffix(".png"))
 
 
 def main():
@@ -87,9 +88,11 @@ def main():
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--write", action="store_true", help="put the figures into docs/performance.md")
     arguments = parser.parse_args()
-    if arguments.write and arguments.only:
-        parser.error("--write needs a whole run")
     chosen = [each for each in SCENARIOS if re.search(arguments.only, f"{each.table}: {each.name}")]
+    if arguments.write and {each.table for each in chosen} & {
+        each.table for each in SCENARIOS if each not in chosen
+    }:
+        parser.error("--write needs whole tables, as in '^(engines|outbox):'")
     results = defaultdict(dict)
     for broker in dict.fromkeys(scenario.broker for scenario in chosen):
         with running(broker) as url:

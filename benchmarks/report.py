@@ -37,6 +37,22 @@ def _side_by_side(name, sides):
     yield [name, _spread(ours, "cpu_us"), _spread(theirs, "cpu_us"), *(f"{lead:.2f}x" for lead in leads)]
 
 
+def _over_the_last(name, sides):
+    """What each side costs on top of the last one."""
+    *_, base = sides.values()
+    for number, (side, runs) in enumerate(sides.items()):
+        costs = (
+            _middle(runs, "cpu_us") / _middle(base, "cpu_us"),
+            _middle(base, "rate") / _middle(runs, "rate"),
+        )
+        cost = "" if runs is base else ", ".join(f"{each - 1:+.0%}" for each in costs)
+        yield ["" if number else name, side, *(_spread(runs, *column) for column in RATE_AND_CPU), cost]
+
+
+def _alone(name, sides):
+    yield [name, *(_spread(sides["flowbridge"], *column) for column in RATE_AND_CPU)]
+
+
 RATE_AND_CPU = [("rate", 0), ("cpu_us", 1)]
 TABLES = {
     "throughput": (
@@ -58,6 +74,12 @@ TABLES = {
     "backlog": (
         "Backlog | Peak memory, MB",
         lambda name, sides: [[name, _spread(sides["flowbridge"], "peak_mb")]],
+    ),
+    "engines": ("Engine | Side | Approvals/s | CPU µs/approval | Cost by CPU, by clock", _over_the_last),
+    "outbox": ("Outbox or inbox | Events/s | CPU µs/event", _alone),
+    "blocking": (
+        "Blocking call | Side | Events/s | CPU µs/event | Lead by CPU",
+        _by_side(RATE_AND_CPU, [("cpu_us", 1)]),
     ),
     "import": ("Import | Side | ms | Lead", _by_side([("ms", 0)], [("ms", 1)])),
 }

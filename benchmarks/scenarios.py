@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 
 from benchmarks.workload import Shape
 
-OURS = {"flowbridge": "bridge:Flowbridge"}
 TUNED = {
     "kafka": {"FastStream tuned": "faststream_kafka:Tuned"},
     "amqp": {"FastStream tuned": "faststream_rabbit:Tuned"},
@@ -40,10 +39,11 @@ class Scenario:
     peers: dict[str, str] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     """Fewer events for sides that would take minutes."""
+    ours: str = "bridge:Flowbridge"
 
     @property
     def sides(self):
-        return OURS | self.peers
+        return {"flowbridge": self.ours} | self.peers
 
 
 def _headline():
@@ -110,4 +110,39 @@ def _backlogs():
             yield Scenario("backlog", f"{name}, {count:,}", broker, "consume", Shape(count, handler="wait"))
 
 
-SCENARIOS = [*_headline(), *_other_inputs(), *_backlogs()]
+def _engines():
+    for name, server in {"DBOS": "postgres", "Temporal": "temporal", "LangGraph": "memory"}.items():
+        side = f"{name.lower()}_approval"
+        peers = {"with lifecycle events": f"{side}:Reporting", "bare engine": f"{side}:Bare"}
+        yield Scenario("engines", name, server, "own_job", Shape(300), peers, ours=f"{side}:Attached")
+
+
+def _stores():
+    for name, server in {"SQLite": "memory", "PostgreSQL": "postgres"}.items():
+        for label, side, count in [
+            ("relay 10,000 waiting rows", "Relaying", 10_000),
+            ("relay 100,000 waiting rows", "Relaying", 100_000),
+            ("write, one event a transaction", "WritingSingly", 2000),
+            ("write, 100 events a transaction", "Writing", 50_000),
+            ("apply once, and write a reply", "Applying", 2000),
+        ]:
+            yield Scenario("outbox", f"{name}, {label}", server, "own_job", Shape(count), ours=f"sql:{side}")
+
+
+def _blocking():
+    for broker, name in NAMES.items():
+        for label, job, count in [
+            ("publish_many", "publish_many", COUNTS[broker]),
+            ("16 threads or tasks", "publish_from_16", 8000),
+            ("one at a time", "publish_one_by_one", 2000),
+        ]:
+            peers = {
+                "flowbridge, async": "bridge:Flowbridge",
+                "FastStream tuned, async": TUNED[broker]["FastStream tuned"],
+            }
+            yield Scenario(
+                "blocking", f"{name} {label}", broker, job, Shape(count), peers, ours="bridge:Blocking"
+            )
+
+
+SCENARIOS = [*_headline(), *_other_inputs(), *_backlogs(), *_engines(), *_stores(), *_blocking()]

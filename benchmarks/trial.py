@@ -14,7 +14,6 @@ from pkgutil import resolve_name
 from cloudevents.core.bindings import kafka
 from cloudevents.core.v1.event import CloudEvent
 
-from benchmarks.sides import publish_from_tasks
 from benchmarks.workload import Shape, Tally
 
 
@@ -38,12 +37,16 @@ async def publish_many(side, tasks=None):
     async with side.publishing():
         await side.publish_many(events[:10])
         with timed(len(events)) as result:
-            await (publish_from_tasks(side.publish, events, tasks) if tasks else side.publish_many(events))
+            await (side.publish_from(tasks, events) if tasks else side.publish_many(events))
     return result
 
 
 async def publish_from_256_tasks(side):
     return await publish_many(side, 256)
+
+
+async def publish_from_16(side):
+    return await publish_many(side, 16)
 
 
 async def publish_one_by_one(side):
@@ -94,6 +97,14 @@ async def latency(side):
         measured = [await delays.get() for _ in events[1:]][250:]
     percentiles = statistics.quantiles(measured, n=100)
     return {"p50_ms": percentiles[49] * 1e3, "p99_ms": percentiles[98] * 1e3}
+
+
+async def own_job(side):
+    """The side says what it does, as it has no peer with the same interface."""
+    async with side.prepared() as work:
+        with timed(side.shape.count) as result:
+            await work()
+    return result
 
 
 async def encode(side):

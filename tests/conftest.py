@@ -1,5 +1,7 @@
 import os
+from uuid import uuid4
 
+import psycopg
 import pytest
 from hypothesis import settings
 
@@ -78,3 +80,12 @@ def kafka(url_of):
 @pytest.fixture
 def amqp(url_of):
     return Site(url_of("amqp"))
+
+
+@pytest.fixture
+def postgres(url_of):
+    """The URL of an empty schema."""
+    schema = f"test_{uuid4().hex}"
+    with psycopg.connect(url_of("postgres"), autocommit=True) as connection:
+        connection.execute(f"create schema {schema}")
+    return f"{url_of('postgres')}?options=-csearch_path%3D{schema}"

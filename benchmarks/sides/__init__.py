@@ -37,7 +37,10 @@ class Side:
         return binding.to_structured if self.shape.mode == "structured" else binding.to_binary
 
     async def publish_many(self, events):
-        await publish_from_tasks(self.publish, events, self.in_flight)
+        await self.publish_from(self.in_flight, events)
+
+    async def publish_from(self, tasks, events):
+        await publish_from_tasks(self.publish, events, tasks)
 
 
 async def publish_from_tasks(publish, events, tasks):

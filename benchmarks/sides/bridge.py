@@ -1,5 +1,6 @@
 """flowbridge, with its default settings."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from benchmarks.sides import Side
@@ -56,3 +57,27 @@ class Flowbridge(Side):
             await handler(event)
 
         return churn
+
+
+class Blocking(Flowbridge):
+    """Threads take the place of tasks. The trial's own loop has nothing else to do, so it may block."""
+
+    def __post_init__(self):
+        super().__post_init__()
+        del self.publish_many
+
+    @asynccontextmanager
+    async def publishing(self):
+        with self.bridge.blocking:
+            yield
+
+    async def publish_many(self, events):
+        self.bridge.blocking.publish_many(events)
+
+    async def publish_from(self, tasks, events):
+        def publish_share(first):
+            for event in events[first::tasks]:
+                self.bridge.blocking.publish(event)
+
+        with ThreadPoolExecutor(tasks) as threads:
+            list(threads.map(publish_share, range(tasks)))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from cloudevents.core.base import BaseCloudEvent
 
+from flowbridge.bridge.background import background_loop
 from flowbridge.bridge.signals import on_signals
 from flowbridge.errors import FlowbridgeError, NotRunning
 from flowbridge.health import Health
@@ -25,7 +26,7 @@ T = TypeVar("T")
 class Blocking:
     """Each method waits for the bridge's method of the same name, and may be called from any thread.
 
-    `start` gives the bridge an event loop on a thread of its own. The rest also work on a bridge that was
+    `start` runs the bridge on an event loop in a background thread. The rest also work on a bridge that was
     started with `async with`, as from a plain handler.
     """
 
@@ -64,10 +65,9 @@ class Blocking:
         return asyncio.run_coroutine_threadsafe(call(), running.loop).result()
 
     def start(self) -> None:
-        from anyio.from_thread import start_blocking_portal  # most programs never need it
-
         with self._lock, ExitStack() as stack:
-            stack.enter_context(start_blocking_portal()).call(self._bridge.start)
+            loop = stack.enter_context(background_loop(os.getpid()))
+            asyncio.run_coroutine_threadsafe(self._bridge.start(), loop).result()
             self._own_loop.push(stack.pop_all())
         atexit.register(self.stop)  # the loop's thread is a daemon, which would be cut off
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.connectors.window import Window
-from flowbridge.errors import BrokerError
+from flowbridge.errors import BrokerError, SettingsError
 from flowbridge.settings import MIB, PRIVATE_MEMORY, BrokerUrl, Count, Table
 from flowbridge.wire import Binding, Message
 
@@ -180,6 +180,7 @@ class MemorySender:
 
 Topics = defaultdict[str, Topic]
 _SHARED: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, Topics]] = WeakKeyDictionary()
+_IN_USE: WeakKeyDictionary["MemoryConnector", asyncio.AbstractEventLoop] = WeakKeyDictionary()
 
 
 class MemoryConnector:
@@ -201,7 +202,15 @@ class MemoryConnector:
         return brokers.setdefault(self._url.hosts, defaultdict(Topic))
 
     async def ping(self) -> None:
-        pass
+        loop = asyncio.get_running_loop()
+        if self._url != PRIVATE_MEMORY:
+            for other, its_loop in list(_IN_USE.items()):
+                if other._url.hosts == self._url.hosts and its_loop is not loop and its_loop.is_running():
+                    raise SettingsError(
+                        f"{self._url} is in use on another event loop, which would not get these events: "
+                        "start both bridges with `async with` on one loop, or both with `bridge.blocking`"
+                    )
+            _IN_USE[self] = loop
 
     async def sender(self, address: str, *, dead_letters_of: str | None = None) -> MemorySender:
         return MemorySender(self.topics[address], self._options)
@@ -210,4 +219,4 @@ class MemoryConnector:
         return MemoryFeed(self.topics[source.address].group(source.group), source, receiver)
 
     async def close(self) -> None:
-        pass
+        _IN_USE.pop(self, None)

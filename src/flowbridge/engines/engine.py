@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from itertools import count
+from uuid import UUID
 
 from flowbridge.backoff import backoff
 from flowbridge.bridge import Bridge
@@ -188,6 +189,8 @@ def _business_key(workflow: Workflow, event: Event) -> object:
         key = workflow.key(event) if callable(workflow.key) else event.get_attributes().get(workflow.key)
     except (LookupError, TypeError, AttributeError):  # as from `event.data["order"]`
         return None
+    if not isinstance(key, str | int | UUID | None):
+        raise DoNotRetry(f"a business key is a string, a whole number or a UUID, not a {type(key).__name__}")
     return None if key == "" else key
 
 

@@ -90,7 +90,11 @@ class LangGraphEngine(Engine):
         channel: str = FLOW_IN,
     ) -> None:
         super().__init__(bridge, channel=channel)
-        if lock is None and not type(checkpointer).__module__.startswith(_ONE_PROCESS):
+        if type(checkpointer).__name__ in ("SqliteSaver", "PostgresSaver"):
+            raise SettingsError(f"the engine awaits its checkpointer: use Async{type(checkpointer).__name__}")
+        if lock is None and not any(
+            each.__module__.startswith(_ONE_PROCESS) for each in type(checkpointer).mro()
+        ):
             raise SettingsError(
                 "replicas that share a checkpointer would run one thread twice: give `lock=`, such as "
                 "`flowbridge.sql.Store(bridge, postgres_url).lock`"

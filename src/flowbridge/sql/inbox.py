@@ -34,10 +34,13 @@ class Inbox:
         self._begin = begin
         self._has_handler = False
 
-    def accept(self, transaction: Transaction, event: Event) -> bool:
-        """True the first time for each (source, id). A concurrent duplicate waits for this transaction."""
+    def accept(self, transaction: Transaction, event: Event, instance: str = "") -> bool:
+        """True the first time for each (source, id), and instance if there are several to give it to.
+
+        A duplicate in another transaction waits for this one to end.
+        """
         connection = connection_of(transaction)
-        row = {"digest": digest(*self._scope, event.source, event.id), "accepted": time.time()}
+        row = {"digest": digest(*self._scope, instance, event.source, event.id), "accepted": time.time()}
         return connection.execute(insert_unless_present(connection, inbox), row).rowcount == 1
 
     def once(self, handler: Callable[[Event, Connection], object]) -> Callable[[Event], None]:
