@@ -113,8 +113,10 @@ def _backlogs():
 def _engines():
     for name, server in {"DBOS": "postgres", "Temporal": "temporal", "LangGraph": "memory"}.items():
         side = f"{name.lower()}_approval"
-        peers = {"with lifecycle events": f"{side}:Reporting", "bare engine": f"{side}:Bare"}
-        yield Scenario("engines", name, server, "own_job", Shape(300), peers, ours=f"{side}:Attached")
+        peers = {"with lifecycle events": f"{side}:Reporting"}
+        peers |= {"bare, with the same two checks": f"{side}:Careful"} if name == "DBOS" else {}
+        peers["bare engine"] = f"{side}:Bare"
+        yield Scenario("engines", name, server, "own_job", Shape(200), peers, ours=f"{side}:Attached")
 
 
 def _stores():
@@ -133,12 +135,12 @@ def _blocking():
     for broker, name in NAMES.items():
         for label, job, count in [
             ("publish_many", "publish_many", COUNTS[broker]),
-            ("16 threads or tasks", "publish_from_16", 8000),
+            ("16 threads", "publish_from_16", 8000),
             ("one at a time", "publish_one_by_one", 2000),
         ]:
             peers = {
                 "flowbridge, async": "bridge:Flowbridge",
-                "FastStream tuned, async": TUNED[broker]["FastStream tuned"],
+                "FastStream tuned": TUNED[broker]["FastStream tuned"] + "FromThreads",
             }
             yield Scenario(
                 "blocking", f"{name} {label}", broker, job, Shape(count), peers, ours="bridge:Blocking"

@@ -16,9 +16,10 @@ def block(page, language):
     return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)[1]
 
 
-def test_the_readme_example_prints_what_it_says():
-    printed = subprocess.check_output([sys.executable, "-c", block("README.md", "python")], text=True)
-    assert printed == block("README.md", "text")
+@pytest.mark.parametrize("page", ["README.md", "docs/sql.md"])
+def test_the_sample_program_prints_what_it_says(page, tmp_path):
+    printed = subprocess.check_output([sys.executable, "-c", block(page, "python")], cwd=tmp_path, text=True)
+    assert printed == block(page, "text")
 
 
 @pytest.mark.parametrize("page", ["docs/testing.md", "docs/connectors.md"])

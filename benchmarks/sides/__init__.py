@@ -1,6 +1,7 @@
 """The contenders. All have the same durability, keys, queue type and event loop."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from cloudevents.core.v1.event import CloudEvent
@@ -51,6 +52,29 @@ async def publish_from_tasks(publish, events, tasks):
             await publish(event)
 
     await asyncio.gather(*(keep_publishing() for _ in range(tasks)))
+
+
+def publish_from_threads(publish, events, threads):
+    def publish_share(first):
+        for event in events[first::threads]:
+            publish(event)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(publish_share, range(threads)))
+
+
+class FromThreads:
+    """Makes an async side blocking, the usual way. Its `publish_many` stays as it is."""
+
+    async def publish_from(self, tasks, events):
+        if tasks == self.in_flight:
+            return await super().publish_from(tasks, events)
+        loop = asyncio.get_running_loop()
+
+        def publish(event):
+            asyncio.run_coroutine_threadsafe(self.publish(event), loop).result()
+
+        await asyncio.to_thread(publish_from_threads, publish, events, tasks)
 
 
 async def pipeline(send, events, in_flight=10_000):

@@ -40,16 +40,18 @@ class Approvals(Side):
 
 
 class ThroughTheBridge(Approvals):
-    """The memory broker keeps a real one's time out of the figures. The shop's side of it counts as cost."""
+    """Events come by `deliver` and go to the memory broker, so the figures hold no broker and no shop."""
 
     lifecycle = False
 
     def __post_init__(self):
-        self.bridge = Bridge(lifecycle=self.lifecycle, outgoing={"flow-in": {}}, incoming={"flow-out": {}})
+        self.bridge = Bridge(lifecycle=self.lifecycle)
 
-        @self.bridge.on(channel="flow-out")
-        async def hear(event):
-            self.heard[event.type, event.data["id"]].set()
+        @self.bridge.add_decorator
+        def hear(event):
+            if event.type in ("requested", "confirmed"):
+                self.heard[event.type, event.data["id"]].set()
+            return event
 
     async def place(self, order):
         await self._send("placed", order, order)
@@ -58,6 +60,4 @@ class ThroughTheBridge(Approvals):
         await self._send("approved", order, {"approved_by": "finance"})
 
     async def _send(self, type_, order, data):
-        await self.bridge.publish(
-            Event(type=type_, source="/shop", subject=order["id"], data=data), channel="flow-in"
-        )
+        await self.bridge.deliver(Event(type=type_, source="/shop", subject=order["id"], data=data))

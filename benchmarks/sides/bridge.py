@@ -1,9 +1,8 @@
 """flowbridge, with its default settings."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
-from benchmarks.sides import Side
+from benchmarks.sides import Side, publish_from_threads
 from flowbridge import Bridge, Event, wire
 
 
@@ -75,9 +74,4 @@ class Blocking(Flowbridge):
         self.bridge.blocking.publish_many(events)
 
     async def publish_from(self, tasks, events):
-        def publish_share(first):
-            for event in events[first::tasks]:
-                self.bridge.blocking.publish(event)
-
-        with ThreadPoolExecutor(tasks) as threads:
-            list(threads.map(publish_share, range(tasks)))
+        publish_from_threads(self.bridge.blocking.publish, events, tasks)

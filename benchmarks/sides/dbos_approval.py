@@ -68,6 +68,7 @@ class Bare(OnDBOS):
             approved = await DBOS.recv_async(timeout_seconds=3600)
             await step(order)
             await announce("confirmed", order | approved)
+            await self.look_again()
 
         self._workflow = approval
         return self.launched()
@@ -78,3 +79,17 @@ class Bare(OnDBOS):
 
     async def approve(self, order):
         await DBOS.send_async(order["id"], {"approved_by": "finance"}, idempotency_key="approved")
+
+    async def look_again(self):
+        pass
+
+
+class Careful(Bare):
+    """It asks DBOS what the adapter must ask, so that no event for a finished workflow goes unnoticed."""
+
+    async def approve(self, order):
+        assert await DBOS.list_workflows_async(workflow_ids=[order["id"]], load_output=False)
+        await super().approve(order)
+
+    async def look_again(self):
+        assert await DBOS.recv_async(timeout_seconds=0) is None

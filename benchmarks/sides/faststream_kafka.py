@@ -10,7 +10,7 @@ from faststream import AckPolicy, confluent
 from faststream.kafka import KafkaBroker, KafkaMessage, TestKafkaBroker, TopicPartition
 from faststream.kafka.message import KafkaAckableMessage
 
-from benchmarks.sides import Side, pipeline
+from benchmarks.sides import FromThreads, Side, pipeline
 from benchmarks.sides.glue import JSON, dispatcher, from_kafka
 
 DURABLE = {"acks": "all", "enable_idempotence": True}
@@ -178,3 +178,7 @@ class InMemory(Tuned):
 class InMemoryDocumented(InMemory):
     broker = Documented.broker
     subscribe = Documented.subscribe
+
+
+class TunedFromThreads(FromThreads, Tuned):
+    pass

@@ -6,7 +6,7 @@ from cloudevents.core.bindings import rabbitmq
 from faststream import AckPolicy
 from faststream.rabbit import Channel, ExchangeType, RabbitBroker, RabbitExchange, RabbitMessage, RabbitQueue
 
-from benchmarks.sides import Side
+from benchmarks.sides import FromThreads, Side
 from benchmarks.sides.glue import JSON, dispatcher, from_rabbitmq
 
 
@@ -62,3 +62,7 @@ class Documented(Tuned):
         @broker.subscriber(queue)
         async def one(message: RabbitMessage):
             await handle(await as_event(message))
+
+
+class TunedFromThreads(FromThreads, Tuned):
+    pass

@@ -56,13 +56,13 @@ class Blocking:
 
     def _wait_for(self, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
         running = self._bridge._running
-        if running is None:
+        if running is None or running.loop.is_closed():
             raise NotRunning("the bridge is not running: use it inside `with bridge.blocking:`")
         if running.process != os.getpid():
             raise NotRunning("the bridge was started before this process was forked: start it afterwards")
         if _current_loop() is running.loop:
             raise FlowbridgeError("a blocking call would stall the bridge's own loop: await the bridge here")
-        return asyncio.run_coroutine_threadsafe(call(), running.loop).result()
+        return running.handoff.wait_for(call())
 
     def start(self) -> None:
         with self._lock, ExitStack() as stack:

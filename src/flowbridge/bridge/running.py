@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
+from flowbridge.bridge.handoff import Handoff
 from flowbridge.connectors import Connector
 from flowbridge.connectors.link import Link, all_or_name_each, make_connector
 from flowbridge.correlation import Correlation
@@ -60,6 +61,7 @@ class Running:
             if extensions.handlers[name].count:
                 require_group(name, channel)
         self.loop = asyncio.get_running_loop()
+        self.handoff = Handoff(self.loop)
         self.process = os.getpid()
         self._wiring = wiring
         self._publishers = extensions.publishers
