@@ -147,4 +147,37 @@ def _blocking():
             )
 
 
-SCENARIOS = [*_headline(), *_other_inputs(), *_backlogs(), *_engines(), *_stores(), *_blocking()]
+def _features():
+    without = {"no routes": "bridge:Flowbridge"}
+    for name, side, shape in [
+        ("100 routes by type", "RoutedByType", Shape(100_000, types=100)),
+        ("100 routes by globs, all keys different", "RoutedByKey", Shape(100_000, keys=100_000)),
+    ]:
+        yield Scenario(
+            "features",
+            f"publish_many, {name}",
+            "kafka",
+            "publish_many",
+            shape,
+            without,
+            ours=f"features:{side}",
+        )
+    peers = {
+        "model_validate_json on the body alone": "features:ValidatedByHand",
+        "untyped, plus model_validate_json": "features:ParsedThenValidated",
+    }
+    for name, shape in {"360 bytes": Shape(100_000), "16 KB": Shape(2500, padding=16_000)}.items():
+        yield Scenario(
+            "features", f"typed handler, {name}", "kafka", "consume", shape, peers, ours="features:Typed"
+        )
+
+
+SCENARIOS = [
+    *_headline(),
+    *_other_inputs(),
+    *_backlogs(),
+    *_engines(),
+    *_stores(),
+    *_blocking(),
+    *_features(),
+]

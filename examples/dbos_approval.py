@@ -10,17 +10,17 @@ from dbos import DBOS
 from shop import APPROVED, CONFIRMED, PLACED, REQUESTED, place_and_approve_an_order, profile
 
 from flowbridge import Bridge, Event
-from flowbridge.engines.dbos import DBOSEngine, emit, receive
+from flowbridge.engines.dbos import DBOSEngine, emit_async, receive_async
 
 bridge = Bridge.from_file(profile())
 engine = DBOSEngine(bridge)
 
 
 @engine.workflow(start=PLACED, signals=APPROVED, key="subject")
-def approval(placed: Event) -> None:
-    emit(REQUESTED, placed.data)
-    approved = receive(APPROVED, timeout=7 * 24 * 3600)
-    emit(CONFIRMED, placed.data | approved.data)
+async def approval(placed: Event) -> None:
+    await emit_async(REQUESTED, placed.data)
+    approved = await receive_async(APPROVED, timeout=7 * 24 * 3600)
+    await emit_async(CONFIRMED, placed.data | approved.data)
 
 
 async def main(database: str) -> None:

@@ -12,7 +12,7 @@ from langgraph.graph import START, StateGraph
 from shop import APPROVED, CONFIRMED, PLACED, REQUESTED, place_and_approve_an_order, profile
 
 from flowbridge import Bridge
-from flowbridge.engines.langgraph import LangGraphEngine, emit, receive
+from flowbridge.engines.langgraph import LangGraphEngine, aemit, receive
 
 
 class Order(TypedDict, total=False):
@@ -22,12 +22,12 @@ class Order(TypedDict, total=False):
 
 
 async def ask(order: Order) -> Order:
-    await emit(REQUESTED, order)
+    await aemit(REQUESTED, order)
     return receive(APPROVED).data
 
 
 async def confirm(order: Order) -> None:
-    await emit(CONFIRMED, order)
+    await aemit(CONFIRMED, order)
 
 
 graph = StateGraph(Order).add_sequence([ask, confirm]).add_edge(START, "ask").compile()

@@ -40,7 +40,7 @@ async def place_and_approve_an_order() -> None:
         return order["order"] in (event.get_extension("flowinstanceid") or "")
 
     async def send(event: Event) -> None:
-        show("flow-in", shop.decorate(event))
+        show("flow-in", shop.prepare(event, channel="flow-in")[0])
         await shop.publish(event, channel="flow-in")
 
     @shop.on(channel="flow-out")

@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from flowbridge import Bridge, Settings
+from flowbridge import Bridge, Event, Settings
 from flowbridge.connectors.amqp.options import AmqpOptions
 from flowbridge.connectors.kafka.options import KafkaOptions
 from flowbridge.connectors.memory import MemoryOptions
@@ -29,6 +29,14 @@ def test_the_sample_tests_pass_in_a_users_project(page, tmp_path):
     assert result.returncode == 0, result.stdout
 
 
+def test_the_sample_routes_load():
+    bridge = Bridge(**tomllib.loads(block("docs/channels.md", "toml")))
+    assert bridge.prepare(Event(type="com.acme.order.placed", source="/s", region="nl"))[1] == (
+        "orders",
+        "audit",
+    )
+
+
 def test_the_sample_settings_load():
     bridge = Bridge(**tomllib.loads(block("docs/settings.md", "toml")))
     assert list(bridge.settings.incoming_channels()) == ["flow-in", "flow-out"]
@@ -43,5 +51,5 @@ def test_every_key_is_listed_with_its_default(page, models):
     defaults = {key: value for model in models for key, value in model().model_dump(mode="json").items()}
     assert set(listed) == set(defaults)
     for key, default in defaults.items():
-        if default not in (None, "", {}):
+        if default not in (None, "", {}, []):
             assert tomllib.loads(f"value = {listed[key].strip('`')}")["value"] == default, key

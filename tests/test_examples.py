@@ -87,3 +87,11 @@ def test_the_saga_killed_half_way_compensates_each_booking_exactly_once(launch, 
     cancelled = [line.split() for line in lines_of(launch("travel_saga", "amqp", folder)) if "cancel" in line]
     assert [item for case, _, item in cancelled if case == "sold-out"] == ["hotel", "car"]
     assert [item for case, _, item in cancelled if case == "silent"] == ["flight", "hotel", "car"]
+
+
+@pytest.mark.parametrize("broker", ["memory", "kafka", "amqp"])
+@pytest.mark.parametrize(
+    ("example", "ending"), [("channel_types", "got all 10"), ("plain_and_avro", "same model")]
+)
+def test_the_channel_examples_run_on_each_profile(launch, example, ending, broker):
+    assert lines_of(launch(example, broker))[-1].endswith(ending)

@@ -118,6 +118,7 @@ async def test_retries_end_in_a_dead_letter_that_says_why(harness):
         "dead-letter-exception-class-name": "ValueError",
         "dead-letter-cause": "'o-1'",
         "dead-letter-cause-class-name": "KeyError",
+        "dead-letter-offset": "0",
         "dead-letter-attempts": "5",
         "dead-letter-topic": "flow-in",
         "dead-letter-channel": "flow-in",

@@ -77,7 +77,7 @@ def test_arguments_beat_the_environment_which_beats_the_file(profile, monkeypatc
         ({"outgoing": {"flow_out": {}}}, "Did you mean 'flow-out'"),
         ({"dead_letter": "flow-in"}, "its own dead letters"),
         ({"concurrency": 0}, "concurrency: .* 1"),
-        ({"mode": "json"}, "'binary' or 'structured'"),
+        ({"mode": "json"}, "'binary', 'structured' or 'plain'"),
         ({"instance_attribute": "flowId"}, "lower-case"),
         ({"url": "kafak://host"}, "scheme 'kafak'. Did you mean 'kafka'"),
         ({"url": "localhost:9092"}, "kafka://localhost:9092"),

@@ -1,6 +1,6 @@
 """Order approvals, 16 at a time: a step, an emit, a wait for the reply, a step, and another emit.
 
-The bare engine has a durable no-op in place of each emit, and is started and signalled by direct calls.
+The bare engine has a no-op step in place of each emit, and is started and signalled by direct calls.
 """
 
 import asyncio

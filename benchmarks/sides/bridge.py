@@ -17,8 +17,12 @@ class Flowbridge(Side):
             header_prefix=prefix,
             incoming={"flow-in": {"address": self.address}},
             outgoing={"flow-out": {"address": self.address}},
+            **self.more_settings(),
         )
         self.publish, self.publish_many = self.bridge.publish, self.bridge.publish_many
+
+    def more_settings(self):
+        return {}
 
     def make(self, attributes, data):
         return super().make(attributes, data) if self.shape.sdk_events else Event(attributes, data)

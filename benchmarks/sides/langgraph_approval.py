@@ -4,12 +4,11 @@ from contextlib import asynccontextmanager
 from tempfile import TemporaryDirectory
 
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
-from langgraph.func import task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from benchmarks.sides.approval import ATTACHED, Approvals, ThroughTheBridge
-from flowbridge.engines.langgraph import LangGraphEngine, emit, receive
+from flowbridge.engines.langgraph import LangGraphEngine, aemit, receive
 
 
 @asynccontextmanager
@@ -35,7 +34,7 @@ async def graph_that(announces, waits):
 class Attached(ThroughTheBridge):
     @asynccontextmanager
     async def running(self):
-        async with graph_that(emit, lambda: receive("approved").data) as graph:
+        async with graph_that(aemit, lambda: receive("approved").data) as graph:
             LangGraphEngine(self.bridge, graph.checkpointer).add("approval", graph, **ATTACHED)
             async with self.bridge:
                 yield
@@ -48,7 +47,6 @@ class Reporting(Attached):
 class Bare(Approvals):
     @asynccontextmanager
     async def running(self):
-        @task
         async def announce(type_, order):
             self.heard[type_, order["id"]].set()
 

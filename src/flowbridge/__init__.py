@@ -10,6 +10,7 @@ from flowbridge.errors import (
     MessageRefused,
     NotRunning,
     PublishError,
+    RetryLater,
     SettingsError,
 )
 from flowbridge.event import Event
@@ -30,6 +31,7 @@ __all__ = [
     "MessageRefused",
     "NotRunning",
     "PublishError",
+    "RetryLater",
     "Settings",
     "SettingsError",
     "Subscription",

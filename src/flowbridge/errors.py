@@ -17,6 +17,10 @@ class InvalidEvent(FlowbridgeError, ValueError):
     """Something is not a valid CloudEvent. Trying again cannot help, so it is never retried."""
 
 
+class NotAnEvent(InvalidEvent):
+    """A message does not claim to be a CloudEvent at all."""
+
+
 class NotRunning(FlowbridgeError, RuntimeError):
     """The bridge was used before it started or after it stopped."""
 
@@ -49,10 +53,21 @@ class DoNotRetry(Exception):
     """Raise this in a handler to dead-letter the event at once."""
 
 
+class RetryLater(Exception):
+    """Raise this in a handler while something that it needs is away. The attempt does not count."""
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether publishing failed only because the broker, or the bridge, is not there now."""
+    if isinstance(error, PublishError):
+        return all(is_outage(failure.error) for failure in error.failures)
+    return isinstance(error, BrokerError | NotRunning) and not isinstance(error, MessageRefused)
+
+
 def describe(error: BaseException) -> str:
     """An error in one phrase. Many library errors have no text, so their class must speak."""
     name, text = type(error).__name__, str(error)
-    if isinstance(error, FlowbridgeError) or name in text:
+    if isinstance(error, FlowbridgeError | RetryLater) or name in text:
         return text
     return f"{name}: {text}" if text else name
 

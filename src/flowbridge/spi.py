@@ -5,12 +5,20 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol, runtime_checkable
 
 from flowbridge.event import Event
+from flowbridge.event.typed import Reader
+from flowbridge.wire import Message
 
 Handler = Callable[[Event], object]
 """A coroutine function, or a plain one, which runs in a thread. Returning acknowledges the event."""
 
 Decorator = Callable[[Event], Event]
 """Enriches an outgoing event, usually by returning `event.replace(...)`."""
+
+Wrapper = Callable[[Message, str], Event]
+"""Makes an event of a message that is not one. The string is an id that is the same on redelivery."""
+
+Formatter = Callable[[Event], Message]
+"""Writes an event in a format of your own."""
 
 Service = Callable[[], AbstractAsyncContextManager[object]]
 """Entered once the bridge can publish and before it consumes; left after its last handler has returned."""
@@ -23,6 +31,15 @@ class EventPublisher(Protocol):
 
     async def close(self) -> None:
         """Finishes what was published and lets go of resources."""
+
+
+class Codec(Protocol):
+    """Turns data into the bytes of a media type, and back."""
+
+    def write(self, event: Event, /) -> bytes: ...
+
+    async def reader(self, body: bytes, /) -> Reader:
+        """The function that reads this body. It may fetch a schema first, and raise `RetryLater`."""
 
 
 class Subscription(Protocol):

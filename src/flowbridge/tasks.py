@@ -1,9 +1,11 @@
 """Starting and ending background tasks."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _CANCEL_AGAIN_AFTER = 5.0
 
@@ -21,3 +23,12 @@ async def cancel(*tasks: asyncio.Task[None] | None) -> None:
             task.cancel()
         _, rest = await asyncio.wait(pending, timeout=_CANCEL_AGAIN_AFTER)
         pending = list(rest)
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """`asyncio.to_thread`, but it also works at the program's exit, when there are no new threads."""
+    try:
+        call = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    except RuntimeError:
+        return function(*arguments)
+    return await call

@@ -51,5 +51,5 @@ class Impatient:
 @workflow.defn
 class Careless:
     @workflow.run
-    async def run(self) -> None:
-        await emit("test.requested", channel="nowhere")
+    async def run(self, channel: str, size: int) -> None:
+        await emit("test.requested", "x" * size, channel=channel)

@@ -7,11 +7,11 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, RetryPolicy, interrupt
 
-from flowbridge import Bridge, Event, SettingsError
+from flowbridge import Bridge, Event, FlowbridgeError, SettingsError
 from flowbridge.engines import Outcome
-from flowbridge.engines.langgraph import LangGraphEngine, emit, receive
+from flowbridge.engines.langgraph import LangGraphEngine, aemit, emit, receive
 from flowbridge.sql import Store
 from flowbridge.testing import Harness
 
@@ -102,7 +102,7 @@ class Unsteady(InMemorySaver):
 @pytest.mark.parametrize("failing", range(20))
 async def test_whichever_write_fails_a_retry_gives_the_same_result(failing):
     async def both(state):
-        await emit("requested")
+        await aemit("requested")
         return {"got": [receive("signal.a").data, receive("signal.a").data]}
 
     engine, graph = attached(sequence(both=both, last=waits_for("signal.b")), Unsteady(failing))
@@ -149,3 +149,39 @@ def test_a_checkpointer_that_cannot_be_awaited_is_refused():
         pytest.raises(SettingsError, match="AsyncSqliteSaver"),
     ):
         LangGraphEngine(Bridge(), saver)
+
+
+async def test_a_node_that_is_retried_and_resumed_sends_each_emit_once():
+    failures = [ConnectionError()]
+
+    async def node(state):
+        await aemit("requested")
+        if failures:
+            raise failures.pop()
+        for _ in range(2):
+            await aemit("got", receive("signal.a").data)
+        with pytest.raises(FlowbridgeError, match="await aemit"):
+            emit("never")
+
+    policy = RetryPolicy(initial_interval=0.001, jitter=False)
+    engine, _ = attached(StateGraph(State).add_node(node, retry_policy=policy).add_edge(START, "node"))
+    async with Harness(engine.bridge) as harness:
+        await harness.send(event("placed"), event("signal.a", 1), event("signal.a", 2))
+    emitted = harness.published(channel="flow-out")
+    assert [(each.type, each.data) for each in emitted] == [("requested", None), ("got", 1), ("got", 2)]
+    assert harness.published("*.workflow.completed.v1")
+
+
+@pytest.mark.parametrize("node", [lambda state: state["missing"], lambda state: {"got": "not a list"}])
+async def test_an_error_in_a_node_or_a_reducer_faults_the_instance_and_is_logged(node, caplog):
+    engine, _ = attached(sequence(node=node))
+    async with Harness(engine.bridge) as harness:
+        await harness.send(placed())
+    assert len(harness.published("*.workflow.faulted.v1")) == 1
+    assert "'order-1' has faulted\nTraceback" in caplog.text
+
+
+def test_a_graph_with_breakpoints_is_refused():
+    graph = sequence(pay=waits_for("a")).compile(interrupt_before=["pay"])
+    with pytest.raises(SettingsError, match="breakpoints"):
+        LangGraphEngine(Bridge(), InMemorySaver()).add("order", graph, start="placed")

@@ -88,9 +88,12 @@ async def test_a_cancelled_workflow_is_reported_and_its_history_replays_with_lif
     await Replayer(workflows=[Order], plugins=[plugin]).replay_workflow(await handle.fetch_history())
 
 
-async def test_an_emit_that_can_never_succeed_fails_the_workflow(site):
+@pytest.mark.parametrize(
+    ("channel", "size", "cause"), [("nowhere", 1, "'nowhere'"), ("flow-out", 3_000_000, "Temporal carries")]
+)
+async def test_an_emit_that_can_never_succeed_fails_the_workflow(site, channel, size, cause):
     async with site.running() as harness:
         with pytest.raises(WorkflowFailureError) as raised:
-            await (await site.start(Careless.run)).result()
-    assert "'nowhere'" in str(raised.value.cause.cause)
+            await (await site.start(Careless.run, channel, size)).result()
+    assert cause in str(raised.value.cause.cause or raised.value.cause)
     assert harness.published("*.workflow.faulted.v1")

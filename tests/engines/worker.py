@@ -112,7 +112,7 @@ async def langgraph(bridge, directory):
     from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
     from langgraph.graph import START, StateGraph
 
-    from flowbridge.engines.langgraph import LangGraphEngine, emit, receive
+    from flowbridge.engines.langgraph import LangGraphEngine, aemit, emit, receive
 
     class State(TypedDict, total=False):
         subject: str
@@ -121,14 +121,14 @@ async def langgraph(bridge, directory):
         card: str
 
     async def ask(state):
-        await emit("test.requested", subject=state["subject"])
+        await aemit("test.requested", subject=state["subject"])
         for wait in state["waits"]:
-            await emit("test.got", receive(wait).data, subject=state["subject"])
+            await aemit("test.got", receive(wait).data, subject=state["subject"])
 
     def check(state):
         if state.get("fault"):
             raise ValueError("card 4111 was declined")
-        emit("test.done", subject=state["subject"]).result()
+        emit("test.done", subject=state["subject"])
         return {"card": "4111"}
 
     graph = StateGraph(State).add_sequence([ask, check]).add_edge(START, "ask").compile()

@@ -122,7 +122,7 @@ async def test_old_rows_are_pruned_and_kept_events_are_not(bridge, store, monkey
         for event in old:
             mail.accept(transaction, event)
         mail.keep(transaction, "order-1", old[0])
-        transaction.execute(update(tables.inbox), {"accepted": time.time() - 31 * 24 * 3600})
+        transaction.execute(update(tables.inbox).values(expires=tables.inbox.c.expires - 30 * 24 * 3600))
         mail.accept(transaction, recent)
     async with bridge:
         await until(lambda: rows() == 1)

@@ -1,5 +1,7 @@
 import asyncio
 import json
+import subprocess
+import sys
 from contextlib import AsyncExitStack
 
 import pytest
@@ -9,7 +11,6 @@ from sqlalchemy.orm import Session
 
 from flowbridge import (
     Bridge,
-    BrokerError,
     Event,
     FlowbridgeError,
     InvalidEvent,
@@ -110,7 +111,7 @@ async def test_several_relays_send_each_event_once_and_in_order(database):
 async def test_events_wait_out_an_outage_and_a_stop_sends_what_is_left(database):
     bridge = Bridge()
     store, broker, tries = Store(bridge, database, poll_interval=60), Broker(bridge), []
-    broker.fault = lambda event: tries.append(event) or BrokerError("away")
+    broker.fault = lambda event: tries.append(event) or ConnectionError("away")
     store.create_tables()
     with store.begin() as transaction:
         store.publish(transaction, *numbered(3, keys=1))
@@ -177,6 +178,19 @@ async def test_an_async_session_writes_through_run_sync(tmp_path):
     assert received[0].get_extension("flowinstanceid") == "order-1"
 
 
+def test_a_program_that_ends_without_a_stop_still_empties_its_outbox(tmp_path):
+    program = """
+from flowbridge import Bridge, Event
+from flowbridge.sql import Store
+store = Store(bridge := Bridge(), poll_interval=60)
+bridge.blocking.start()
+with store.begin() as transaction:
+    store.publish(transaction, Event(type="t", source="/s"))
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True).stderr == b""
+    assert Store(Bridge(), f"sqlite:///{tmp_path}/flowbridge.db").unpublished() == 0
+
+
 def test_what_could_never_be_published_fails_its_transaction(tmp_path):
     store = Store(Bridge(max_event_bytes=1000), f"sqlite:///{tmp_path}/a.db")
     store.create_tables()
@@ -220,11 +234,11 @@ create table flowbridge_leases (service text primary key, holder varchar(32) not
     expires double not null);
 create table flowbridge_outbox (id integer primary key autoincrement, service text not null, channel text,
     event text not null, size integer not null, not_before double not null, error text);
-create table flowbridge_inbox (digest varchar(32) primary key, accepted double not null);
+create table flowbridge_inbox (digest varchar(32) primary key, expires double not null);
 create table flowbridge_kept (id integer primary key autoincrement, mailbox varchar(32) not null,
     type text not null, event text not null);
 insert into flowbridge_version values (1, 1);
-insert into flowbridge_outbox values (1, 'orders', null, :event, 1, 0, null);
+insert into flowbridge_outbox values (1, 'orders', 'flow-out', :event, 1, 0, null);
 insert into flowbridge_inbox values ('b3d6d4ee7038438b641455fef07c3854', 4e9);
 insert into flowbridge_kept values (1, '6a53ef28028609301073ed6f9b94a3b6', 't', :event)
 """

@@ -4,11 +4,13 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, Self, TypeVar
 
 from cloudevents.core.base import BaseCloudEvent
 
 from flowbridge.bridge.blocking import Blocking
+from flowbridge.bridge.forwarding import add_forwards
 from flowbridge.bridge.running import Extensions, Running, Wiring
 from flowbridge.bridge.signals import on_signals
 from flowbridge.correlation import CAUSE
@@ -17,8 +19,18 @@ from flowbridge.event import Event
 from flowbridge.health import Health
 from flowbridge.inbound.channel import IncomingChannel, require_group
 from flowbridge.outbound.publisher import decorate
-from flowbridge.settings import FLOW_IN, Settings
-from flowbridge.spi import Decorator, EventPublisher, Handler, Service, Subscription
+from flowbridge.outbound.router import Predicate
+from flowbridge.settings import FLOW_IN, FLOW_OUT, Settings
+from flowbridge.spi import (
+    Codec,
+    Decorator,
+    EventPublisher,
+    Formatter,
+    Handler,
+    Service,
+    Subscription,
+    Wrapper,
+)
 
 H = TypeVar("H", bound=Handler)
 D = TypeVar("D", bound=Decorator)
@@ -38,6 +50,7 @@ class Bridge:
         else:
             self._wiring = Wiring(Settings(**settings) if url is None else Settings(url=url, **settings))
         self._extensions = Extensions(self._wiring)
+        add_forwards(self._wiring.incoming, self._wiring.outgoing, self._extensions.handlers, self._forward)
         self._running: Running | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._stopped = asyncio.Event()
@@ -63,23 +76,61 @@ class Bridge:
         await running.on_its_loop(running.publisher.publish(event, channel, self._extensions.decorators))
 
     async def publish_many(
-        self, events: Iterable[BaseCloudEvent], *, channel: str | None = None, decorated: bool = False
+        self, events: Iterable[BaseCloudEvent], *, channel: str | None = None, prepared: bool = False
     ) -> None:
         """Publishes in order, pipelined. `PublishError.failures` lists the events that failed.
 
-        With `decorated`, the events have been through `decorate` and are sent as they are.
+        With `prepared`, the events have been through `prepare` and are sent as they are.
         """
-        running, decorators = self._started(), () if decorated else self._extensions.decorators
+        running, decorators = self._started(), () if prepared else self._extensions.decorators
         await running.on_its_loop(running.publisher.publish_many(events, channel, decorators))
 
-    def decorate(self, event: BaseCloudEvent) -> Event:
-        """The event as it would be published from here and now, for code that sends it later."""
-        return decorate(event, self._extensions.decorators)
+    def prepare(self, event: BaseCloudEvent, *, channel: str | None = None) -> tuple[Event, tuple[str, ...]]:
+        """The event as it would be published from here and now, and its channels, to send it later."""
+        prepared = decorate(event, self._extensions.decorators)
+        return prepared, self._extensions.router.channels_for(prepared, channel)
+
+    async def _forward(self, event: Event, key: bytes | None, channel: str) -> None:
+        await self._started().publisher.forward(event, key, channel)
 
     def add_decorator(self, decorator: D) -> D:
         """Passes every outgoing event through a function, after correlation and before routing."""
-        self._extensions.decorators.append(decorator)
+        decorators = self._extensions.decorators
+        decorators.insert(
+            len(decorators) - bool(self._extensions.codecs.by_pattern), decorator
+        )  # codecs go last
         return decorator
+
+    def add_route(self, predicate: Predicate, channel: str | Iterable[str]) -> None:
+        """Sends the events that satisfy a function to a channel, or several. The first match wins."""
+        channels = [channel] if isinstance(channel, str) else list(channel)
+        if not channels or not callable(predicate) or iscoroutinefunction(predicate):
+            raise TypeError("a route is a plain function that takes an event, and at least one channel")
+        self._extensions.router.add(predicate, channels)
+
+    def add_codec(self, codec: Codec, *media_types: str) -> None:
+        """Has a codec write and read the data of these media types or globs."""
+        codecs = self._extensions.codecs
+        if media_types and not codecs.by_pattern:
+            self._extensions.decorators.append(codecs.encode)
+        codecs.add(codec, media_types)
+
+    def set_wrapper(self, wrapper: Wrapper, *, channel: str = FLOW_IN) -> None:
+        """Has `wrapper(message, id)` make events of the channel's messages that are not CloudEvents."""
+        self._before_the_start("set a wrapper")
+        if channel not in self._wiring.incoming:
+            raise unknown_channel("incoming", channel, self._wiring.incoming)
+        self._extensions.wrappers[channel] = wrapper
+
+    def set_formatter(self, formatter: Formatter, *, channel: str = FLOW_OUT) -> None:
+        """Has `formatter(event)` make the channel's messages, in place of the CloudEvents binding."""
+        self._before_the_start("set a formatter")
+        self._extensions.router.require(channel)
+        self._extensions.formatters[channel] = formatter
+
+    def _before_the_start(self, what: str) -> None:
+        if self._running:
+            raise FlowbridgeError(f"{what} before the bridge starts")
 
     def add_publisher(self, publisher: EventPublisher, *, channel: str | None = None) -> None:
         """Also gives a publisher each event of one channel, or of all, once the broker has it."""
@@ -93,15 +144,13 @@ class Bridge:
 
     def replace_publisher(self, publisher: EventPublisher, *, channel: str | None = None) -> None:
         """Gives a publisher the events of one channel, or of all, in place of the broker."""
-        if self._running:
-            raise FlowbridgeError("replace a publisher before the bridge starts")
+        self._before_the_start("replace a publisher")
         self.add_publisher(publisher, channel=channel)
         self._extensions.replaced.update([channel] if channel else self._extensions.publishers)
 
     def add_service(self, service: Service) -> None:
         """Runs an async context manager, made anew at each start, for as long as the bridge runs."""
-        if self._running:
-            raise FlowbridgeError(f"add {service!r} before the bridge starts")
+        self._before_the_start("add a store, a codec or another service")
         self._extensions.services.append(service)
 
     def on(self, type: str | None = None, *, channel: str = FLOW_IN) -> Callable[[H], H]:

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from flowbridge.bridge.handoff import Handoff
+from flowbridge.codecs import Codecs
 from flowbridge.connectors import Connector
 from flowbridge.connectors.link import Link, all_or_name_each, make_connector
 from flowbridge.correlation import Correlation
@@ -18,7 +19,7 @@ from flowbridge.outbound.channel import OutgoingChannel
 from flowbridge.outbound.publisher import Publisher
 from flowbridge.outbound.router import Router
 from flowbridge.settings import Channel, Settings
-from flowbridge.spi import Decorator, EventPublisher, Service
+from flowbridge.spi import Decorator, EventPublisher, Formatter, Service, Wrapper
 
 log = logging.getLogger("flowbridge")
 
@@ -50,6 +51,10 @@ class Extensions:
         self.handlers = {name: Handlers() for name in wiring.incoming}
         self.publishers: dict[str, list[EventPublisher]] = {name: [] for name in wiring.outgoing}
         self.replaced: set[str] = set()
+        self.router = Router(settings, wiring.outgoing)
+        self.codecs = Codecs()
+        self.wrappers: dict[str, Wrapper] = {}
+        self.formatters: dict[str, Formatter] = {}
         self.services: list[Service] = []
         self.decorators: list[Decorator] = [Correlation(settings.instance_attribute, settings.task_attribute)]
 
@@ -70,7 +75,13 @@ class Running:
         self._links: dict[Connector, Link] = {}
         self.incoming = {
             name: IncomingChannel(
-                name, channel, extensions.handlers[name], self._link(channel), settings.instance_attribute
+                name,
+                channel,
+                extensions.handlers[name],
+                self._link(channel),
+                settings.instance_attribute,
+                extensions.wrappers.get(name),
+                extensions.codecs,
             )
             for name, channel in wiring.incoming.items()
         }
@@ -80,14 +91,12 @@ class Running:
                 None if name in extensions.replaced else self._link(channel),
                 extensions.publishers[name],
                 settings.instance_attribute,
+                extensions.formatters.get(name),
             )
             for name, channel in wiring.outgoing.items()
         }
         self._outlets = {name: channel.outlet for name, channel in outgoing.items() if channel.outlet}
-        router = Router(
-            (*settings.lifecycle_prefixes, f"{settings.lifecycle_emit_prefix}."), settings.lifecycle
-        )
-        self.publisher = Publisher(outgoing, router)
+        self.publisher = Publisher(outgoing, extensions.router)
         self.publishing = False
 
     def on_its_loop(self, call: Coroutine[Any, Any, None]) -> Awaitable[None]:

@@ -23,6 +23,11 @@ class MemoryOptions(Table):
     max_backlog_bytes: Count = 256 * MIB
 
 
+class MemoryDelivery(Delivery, gc=False):
+    def origin(self) -> Mapping[str, str]:
+        return {"offset": str(self.position)}
+
+
 class Group:
     """One group's backlog. A key stays with one member for as long as any of its messages is unfinished."""
 
@@ -130,7 +135,7 @@ class MemoryFeed:
         if key is not None:
             self._taken_by_key[key] = self._taken_by_key.get(key, 0) + 1
             self._group.owners[key] = self
-        return Delivery(
+        return MemoryDelivery(
             message.headers, message.body, message.content_type, key, window=self._window, position=position
         )
 

@@ -20,6 +20,7 @@ from flowbridge.engines.engine import Engine, Key, Outcome, Workflow
 from flowbridge.engines.mailbox import Mailbox, identity
 from flowbridge.errors import FlowbridgeError
 from flowbridge.event import Event
+from flowbridge.event.annotations import data_type_of
 from flowbridge.settings import FLOW_IN
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,13 +71,19 @@ class DBOSEngine(Engine):
 
         def register(function: F) -> F:
             workflow = self.attach(
-                name or function.__name__, start=start, signals=signals, key=key, version=version
+                name or function.__name__,
+                start=start,
+                signals=signals,
+                key=key,
+                version=version,
+                data_type=data_type_of(function),
             )
 
             async def run(*args: Any, flowbridge: dict[str, Any] | None = None, **kwargs: Any) -> Any:
                 # Each instance keeps the setting that it began with, as replay needs the same steps.
                 reports = flowbridge is None or flowbridge["lifecycle"]
-                args = (wire.from_json(flowbridge["event"]),) if flowbridge else args
+                if flowbridge:
+                    args = (wire.from_json(flowbridge["event"]).as_type(workflow.data_type or Any),)
                 return await _Run(self, workflow, iscoroutinefunction(function), reports).run(
                     function, args, kwargs
                 )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from itertools import count
+from typing import Any
 from uuid import UUID
 
 from flowbridge.backoff import backoff
@@ -16,17 +17,15 @@ from flowbridge.bridge import Bridge
 from flowbridge.engines.emitter import Emitter
 from flowbridge.engines.mailbox import identity, matches
 from flowbridge.errors import (
-    BrokerError,
     DoNotRetry,
     FlowbridgeError,
     InvalidEvent,
-    MessageRefused,
     NotRunning,
-    PublishError,
     SettingsError,
     describe,
+    is_outage,
 )
-from flowbridge.event import Event
+from flowbridge.event import Event, payload
 from flowbridge.event.attributes import quote
 from flowbridge.settings import FLOW_IN
 
@@ -67,12 +66,19 @@ class Workflow:
     signals: tuple[str, ...] = ()
     key: Key | None = None
     version: str = "1.0.0"
+    data_type: Any = None
+    """What the start event's data must fit."""
 
 
 class Engine(ABC):
     """Finds the instance that each event is for, and acknowledges it once the engine holds it."""
 
     def __init__(self, bridge: Bridge, *, channel: str = FLOW_IN) -> None:
+        prefix = bridge.settings.lifecycle_emit_prefix
+        if not f"{prefix}.".startswith(bridge.settings.all_lifecycle_prefixes()):
+            raise SettingsError(
+                f"`lifecycle_prefixes` leaves out {prefix!r}: set `lifecycle_emit_prefix` too"
+            )
         self.bridge = bridge
         self.channel = channel
         self.workflows: dict[str, Workflow] = {}
@@ -95,11 +101,14 @@ class Engine(ABC):
         signals: str | Iterable[str] = (),
         key: Key | None = None,
         version: str = "1.0.0",
+        data_type: Any = None,
     ) -> Workflow:
         """Says which event types, or globs, start a workflow, and which its instances wait for."""
         if name in self.workflows:
             raise SettingsError(f"a workflow named {name!r} is attached already")
-        workflow = self.workflows[name] = Workflow(name, _several(start), _several(signals), key, version)
+        workflow = self.workflows[name] = Workflow(
+            name, _several(start), _several(signals), key, version, data_type
+        )
         patterns = tuple(dict.fromkeys(workflow.start + workflow.signals))
         for index, pattern in enumerate(patterns):
             handler = partial(self._handle, workflow, patterns[:index])
@@ -109,8 +118,10 @@ class Engine(ABC):
     async def _handle(self, workflow: Workflow, earlier_patterns: tuple[str, ...], event: Event) -> None:
         if matches(event.type, earlier_patterns):
             return
-        event.get_data()  # data that cannot be read is a dead letter, not a faulted workflow
-        starts = matches(event.type, workflow.start)
+        # Data that cannot be read is a dead letter, not a faulted workflow.
+        event, starts = _storable(event), matches(event.type, workflow.start)
+        if starts and workflow.data_type is not None:
+            event.as_type(workflow.data_type)
         instance = self._instance_of(workflow, event, starts)
         if len(instance) > _MAX_INSTANCE_ID or not instance.isprintable():
             raise InvalidEvent(
@@ -178,6 +189,17 @@ class Engine(ABC):
         await _persist(partial(self.bridge.dead_letter, event, error, channel=self.channel))
 
 
+def _storable(event: Event) -> Event:
+    """What a codec has decoded goes on as JSON, since a replay cannot ask a schema registry."""
+    data = event.data
+    if (
+        isinstance(data, bytes | None)
+        or payload.MEDIA_TYPES[event.content_type or payload.JSON].kind != "binary"
+    ):
+        return event
+    return event.replace(datacontenttype=payload.JSON, data=payload.dump(data, payload.JSON))
+
+
 def _several(patterns: str | Iterable[str]) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
@@ -198,10 +220,9 @@ async def _persist(send: Callable[[], Awaitable[None]]) -> None:
     for failures in count(1):
         try:
             return await send()
-        except (PublishError, BrokerError, NotRunning) as error:
-            cause = error.failures[0].error if isinstance(error, PublishError) else error
-            if isinstance(cause, MessageRefused):
+        except FlowbridgeError as error:
+            if not is_outage(error):
                 raise
-            if not isinstance(cause, NotRunning) or failures % 10 == 0:  # a start takes a moment
+            if not isinstance(error, NotRunning) or failures % 10 == 0:  # a start takes a moment
                 log.warning("a workflow waits to publish: %s", describe(error))
         await asyncio.sleep(backoff(failures))

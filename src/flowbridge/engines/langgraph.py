@@ -2,18 +2,20 @@
 
 import asyncio
 import json
+import logging
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from threading import get_ident
+from traceback import walk_tb
 from typing import Any
 from weakref import WeakValueDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.config import get_config
-from langgraph.errors import GraphRecursionError
-from langgraph.func import task
 from langgraph.pregel import Pregel
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt, interrupt
@@ -32,38 +34,39 @@ Graph = Pregel[Any, Any, Any, Any]
 Lock = Callable[[str], AbstractAsyncContextManager[object]]
 
 # These names are in checkpoints.
-_WAIT, _EMIT, _NAMESPACE = "flowbridge.receive", "flowbridge.emit", "flowbridge"
+_WAIT, _SENT, _NAMESPACE = "flowbridge.receive", "flowbridge.sent", "flowbridge"
 _RECORD_ID = "00000000-0000-6000-8000-000000000000"
 
 _ONE_PROCESS = ("langgraph.checkpoint.memory", "langgraph.checkpoint.sqlite")
 _RUN: ContextVar["_Run"] = ContextVar("flowbridge.langgraph")
 
-
-def emit(type: str, data: Any = None, *, channel: str | None = None, **attributes: Any) -> Any:
-    """Publishes an event as a LangGraph task, so it is not sent again when its node resumes.
-
-    Await the result, or call its `result()` in a `def` node.
-    """
-    if (run := _RUN.get(None)) is None:
-        raise FlowbridgeError("emit belongs in a node of a graph that a LangGraphEngine is running")
-    return _emit(run, get_config()["metadata"]["langgraph_node"], type, data, channel, attributes)
+log = logging.getLogger("flowbridge")
 
 
-async def _publish(
-    run: "_Run", node: str, type: str, data: Any, channel: str | None, attributes: Any
-) -> None:
-    execution = get_runtime().execution_info
-    assert execution
-    event = run.emitter.event(execution.task_id, node, type, data, **attributes)
-    await run.engine.publish(event, channel=channel)
+async def aemit(type: str, data: Any = None, *, channel: str | None = None, **attributes: Any) -> None:
+    """Publishes an event from a node, once, however often the node is retried or resumed."""
+    await _current_run().emit(type, data, channel, attributes)
 
 
-_emit: Callable[..., Any] = task(name=_EMIT)(_publish)  # type: ignore[arg-type]
+def emit(type: str, data: Any = None, *, channel: str | None = None, **attributes: Any) -> None:
+    """`aemit` for a `def` node."""
+    run = _current_run()
+    if get_ident() == run.thread:
+        raise FlowbridgeError("in an async node, write `await aemit(...)`")
+    asyncio.run(run.emit(type, data, channel, attributes))
 
 
 def receive(*types: str) -> Event:
     """Interrupts the node until the instance has an event of these types or globs."""
-    return wire.from_json(interrupt({_WAIT: list(types)}))
+    return wire.from_json(interrupt({_WAIT: list(types), _SENT: _current_run().sent_by_this_task()}))
+
+
+def _current_run() -> "_Run":
+    if (run := _RUN.get(None)) is None:
+        raise FlowbridgeError(
+            "emit and receive belong in a node of a graph that a LangGraphEngine is running"
+        )
+    return run
 
 
 @dataclass
@@ -116,6 +119,10 @@ class LangGraphEngine(Engine):
         input: Callable[[Event], Any] = Event.get_data,
     ) -> None:
         """Attaches a compiled graph. `input` makes the graph's input from the start event."""
+        if graph.interrupt_before_nodes or graph.interrupt_after_nodes:  # a pause would look like a crash
+            raise SettingsError(
+                f"the graph {name!r} has breakpoints: call `interrupt()` in its nodes instead"
+            )
         self.attach(name, start=start, signals=signals, key=key, version=version)
         self._graphs[name] = graph.copy({"checkpointer": self._checkpointer}), input
 
@@ -176,16 +183,37 @@ class _Run:
         self._reports = engine.bridge.settings.lifecycle
         self._resumed_tasks: dict[str, str] = {}  # their ids, and those of their interrupts
         self._unsaved = False
+        self.thread = get_ident()
+        # An emit is no LangGraph task, as a retried node would get the results of other calls.
+        self._emits: Counter[object] = Counter()
+        self._sent: set[str] = set()
+        self._sent_by: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self.emitter.caused_by(self._start)
         if record.answer:
             self.emitter.caused_by(wire.from_json(record.answer[1]))
+
+    async def emit(self, type: str, data: Any, channel: str | None, attributes: dict[str, Any]) -> None:
+        execution = get_runtime().execution_info
+        assert execution
+        self._emits[place := (execution.task_id, execution.node_attempt, type)] += 1
+        node = get_config()["metadata"]["langgraph_node"]
+        event = self.emitter.event([execution.task_id, self._emits[place]], node, type, data, **attributes)
+        if event.id not in self._sent:
+            await self.engine.publish(event, channel=channel)
+            self._sent.add(event.id)
+        self._sent_by[execution.task_id][event.id] = None
+
+    def sent_by_this_task(self) -> list[str]:
+        """Its wait keeps these ids, for when it runs again from the top."""
+        execution = get_runtime().execution_info
+        return list(self._sent_by[execution.task_id]) if execution else []
 
     async def begin(self) -> None:
         first_input = self._input_of(self._start)
         self._record.mailbox.mark_read(self._start)
         await self._save()
         await self._report("start", lifecycle.WorkflowStarted, input=first_input)
-        await self.run(first_input)
+        await self.run({} if first_input is None else first_input)  # None would mean "resume"
 
     async def offer(self, event: Event) -> Outcome:
         mailbox = self._record.mailbox
@@ -207,6 +235,7 @@ class _Run:
         """Finishes what a crash cut short. Returns what the instance waits for, or None if it has ended."""
         state = await self._graph.aget_state(self._config)
         self._resumed_tasks = {each.id: each.interrupts[0].id for each in state.tasks if each.interrupts}
+        self._sent.update(*(wait.value[_SENT] for wait in filter(_is_ours, state.interrupts)))
         if state.created_at is None:
             await self.begin()
         elif not state.tasks:
@@ -231,9 +260,10 @@ class _Run:
                 if (command := await self._answer(waits)) is None:
                     return
         except Exception as error:
-            tasks = (await self._graph.aget_state(self._config)).tasks
-            if not (isinstance(error, GraphRecursionError) or any(each.error for each in tasks)):
+            frames = walk_tb(error.__traceback__)
+            if any(frame.f_locals.get("self") is self._graph.checkpointer for frame, _ in frames):
                 raise  # not the graph's doing, so the event is retried
+            log.exception("the workflow instance %r has faulted", self._instance)
             await self._end(lifecycle.WorkflowFaulted, error=error)
         else:
             await self._end(lifecycle.WorkflowCompleted, output=output)
@@ -242,6 +272,7 @@ class _Run:
 
     async def _stream(self, input: Any) -> tuple[Any, list[Interrupt]]:
         output, waits = None, dict[str, Interrupt]()
+        self._emits.clear()
         modes: Any = ["values", "tasks"] if self._reports else ["values"]
         async for part in self._graph.astream(
             input, self._config, stream_mode=modes, durability="sync", version="v2"
@@ -249,7 +280,7 @@ class _Run:
             if part["type"] == "values":
                 output = part["data"]
                 waits |= {wait.id: wait for wait in part["interrupts"]}
-            elif part["type"] == "tasks" and part["data"]["name"] != _EMIT:
+            elif part["type"] == "tasks":
                 await self._report_task(part["data"])
         return output, list(waits.values())
 

@@ -1,6 +1,7 @@
 """Attaches Temporal workflows: `Worker(..., plugins=[engine.plugin])`."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -41,6 +42,7 @@ from flowbridge.engines.engine import Engine, Key, Outcome, Workflow
 from flowbridge.engines.mailbox import Mailbox
 from flowbridge.errors import FlowbridgeError, InvalidEvent
 from flowbridge.event import Event
+from flowbridge.event.annotations import data_type_in, data_type_of
 from flowbridge.settings import FLOW_IN
 
 # These names are in workflow histories.
@@ -51,7 +53,8 @@ _REPORTS = "flowbridge.lifecycle"
 _QUERY_TIMEOUT = timedelta(seconds=10)
 _ACTIVITY_TIMEOUT = timedelta(seconds=10)  # also how long a dead worker's emit waits for another
 _RETRY = RetryPolicy(maximum_interval=timedelta(seconds=5))
-_MAX_REPORTS = 4  # in one activity, whose input Temporal limits to 2 MB
+_MAX_PAYLOAD = 2_000_000  # past the server's limit, the workflow would be stuck and not told
+_MAX_REPORTS = 3  # in one activity
 _RUN: ContextVar["_Run"] = ContextVar("flowbridge.temporal")
 
 
@@ -64,7 +67,7 @@ class _AsJson(TransferTypeConverter[Event, str]):
         return wire.to_json(value)
 
     def from_transfer_type(self, value: str, type_hint: type[Event]) -> Event:
-        return wire.from_json(value)
+        return wire.from_json(value).as_type(data_type_in(type_hint) or Any)
 
 
 transfer_type_convertible(_AsJson)(Event)
@@ -107,7 +110,8 @@ class TemporalEngine(Engine):
         if isinstance(run, type):
             raise TypeError(f"give the workflow's run method, as in `add({run.__name__}.run)`")
         name = run if isinstance(run, str) else run.__qualname__.split(".")[-2]
-        self.attach(name, start=start, signals=signals, key=key, version=version)
+        data_type = None if isinstance(run, str) else data_type_of(run, position=1)
+        self.attach(name, start=start, signals=signals, key=key, version=version, data_type=data_type)
         self._options[name] = {"workflow": run, "task_queue": self._task_queue, **options}
 
     async def start(self, workflow: Workflow, instance: str, event: Event) -> Outcome:
@@ -220,6 +224,8 @@ class _Run:
         try:
             event = self._emitter.event(position, f"emit-{self._emits}", type, data, **attributes)
             document = wire.to_json(event)
+            if len(document) > _MAX_PAYLOAD // 6 and (size := len(json.dumps(document))) > _MAX_PAYLOAD:
+                raise InvalidEvent(f"the event takes {size} bytes; Temporal carries {_MAX_PAYLOAD}")
         except InvalidEvent as error:
             raise _final(error) from None
         await _activity(_EMIT, document, channel)

@@ -1,31 +1,40 @@
 """The event that handlers receive and engines publish."""
 
+import builtins
 import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, Self
+from functools import partial
+from typing import Any, Generic, Self, overload
 
 from cloudevents.core.base import BaseCloudEvent
 from cloudevents.core.v1.event import CloudEvent
+from typing_extensions import TypeVar
 
 from flowbridge.errors import InvalidEvent
-from flowbridge.event import payload
+from flowbridge.event import payload, typed
 from flowbridge.event.attributes import STANDARD, canonical, check_name, check_required, check_value, quote
+
+T = TypeVar("T", default=Any, covariant=True)
+U = TypeVar("U")
 
 UNREAD: Any = ...
 """Stands for data that has not been parsed yet. Unlike a plain object, it survives pickling."""
 
 
-class Event(CloudEvent):
+class Event(CloudEvent, Generic[T]):
     """A CloudEvent with plain attributes, whose data is parsed when it is first read.
 
     Make one as `Event(type="com.acme.order.placed", source="/shop", data={"total": 12})`, or as the SDK
     does, from a dict of attributes and the data. `id`, `time` and `datacontenttype` have defaults.
+    A handler that takes an `Event[Order]` gets its data as an `Order`.
     """
 
     _data: Any
     _body: bytes | None
     _implied_content_type: str | None = None
+    _reader: typed.Reader | None = None
+    """How the body becomes data, if its media type alone does not say."""
 
     def __init__(self, attributes: Mapping[str, Any] | None = None, data: Any = None, **more: Any) -> None:
         # The SDK's constructor is passed over: it refuses version 0.3, and lets any value through.
@@ -78,7 +87,29 @@ class Event(CloudEvent):
         copy = self.assemble(attributes, self._body, self._data, self._implied_content_type)
         if data is not UNREAD:
             copy._hold(data)
+        elif self._reader is not None:
+            copy._reader = self._reader
         return copy
+
+    @overload
+    def as_type(self, kind: "builtins.type[U]") -> "Event[U]": ...
+    @overload
+    def as_type(self, kind: Any) -> "Event": ...
+    def as_type(self, kind: Any) -> "Event":
+        """The same event with its data as a model, or any type that pydantic validates, or `InvalidEvent`."""
+        if kind is Any:
+            return self
+        reader = partial(typed.read, kind, self.content_type, self._reader)
+        body = self._body if self._data is UNREAD else self.body
+        event = self.read_with(reader, body)
+        event._data = reader(body)
+        return event
+
+    def read_with(self, reader: typed.Reader, body: bytes | None) -> "Event":
+        """For codecs: the same event with this body, whose data the reader gives."""
+        event = Event.assemble(self._attributes, body, UNREAD, self._implied_content_type)
+        event._reader = reader
+        return event
 
     def _hold(self, data: Any) -> None:
         if data is not None and "datacontenttype" not in self._attributes:
@@ -89,11 +120,16 @@ class Event(CloudEvent):
             self._body, self._data = None, data
 
     @property
-    def data(self) -> Any:
+    def data(self) -> T:
         """A JSON value for a JSON media type, `str` for text, `bytes` otherwise, `None` for no data."""
         if self._data is UNREAD:
-            self._data = None if self._body is None else payload.load(self._body, self.content_type)
-        return self._data
+            self._data = self._read()
+        return self._data  # type: ignore[no-any-return]
+
+    def _read(self) -> Any:
+        if self._reader is not None:
+            return self._reader(self._body)
+        return None if self._body is None else payload.load(self._body, self.content_type)
 
     def get_data(self) -> Any:
         return self.data
@@ -104,10 +140,9 @@ class Event(CloudEvent):
         data = self._data
         if self._body is None:
             return None if data is None or data is UNREAD else payload.dump(data, self.content_type)
-        if isinstance(data, (dict, list)):
-            # Compared as text, since 1 == True and 1 == 1.0.
-            received = payload.load(self._body, self.content_type)
-            if repr(data) != repr(received):
+        if isinstance(data, (dict, list)) or (self._reader is not None and data is not UNREAD):
+            received = self._read()
+            if data != received or repr(data) != repr(received):  # also as text, since 1 == True == 1.0
                 return payload.dump(data, self.content_type)
         return self._body
 

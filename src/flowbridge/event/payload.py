@@ -10,6 +10,7 @@ from pydantic_core import from_json, to_json
 
 from flowbridge.cache import BoundedCache
 from flowbridge.errors import InvalidEvent
+from flowbridge.event import protobuf
 from flowbridge.event.attributes import quote
 
 JSON = "application/json"
@@ -56,8 +57,12 @@ MEDIA_TYPES = BoundedCache(_parse_media_type)
 
 def content_type_for(data: object) -> str:
     """The label for data that was given none."""
+    if type(data) is dict:
+        return JSON
     if isinstance(data, str):
         return TEXT
+    if protobuf.is_message_class(type(data)):
+        return protobuf.MEDIA_TYPE
     return BINARY if isinstance(data, bytes | bytearray | memoryview) else JSON
 
 
@@ -90,6 +95,8 @@ def _load_unlabelled(body: bytes) -> Any:
 
 def dump(data: object, content_type: str | None) -> bytes:
     media = MEDIA_TYPES[content_type or JSON]
+    if type(data) is not dict and protobuf.is_message_class(type(data)):
+        return protobuf.dump(data, media.kind)
     try:
         if media.kind == "json":
             body = to_json(data, by_alias=True)
@@ -102,7 +109,7 @@ def dump(data: object, content_type: str | None) -> bytes:
         raise InvalidEvent(f"the data cannot be written as {quote(media.essence)}: {error}") from None
     raise InvalidEvent(
         f"the data is a {type(data).__name__}, but 'datacontenttype' is {quote(content_type)}: "
-        "give bytes or a string, or use a JSON media type"
+        "give bytes or a string, use a JSON media type, or add a codec for this one"
     )
 
 

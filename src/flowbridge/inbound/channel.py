@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from flowbridge import wire
 from flowbridge.backoff import backoff
+from flowbridge.codecs import Codecs
 from flowbridge.connectors import Delivery, Feed, Source, Window
 from flowbridge.connectors.link import Link, all_or_name_each
 from flowbridge.correlation import CAUSE
@@ -16,7 +17,9 @@ from flowbridge.health import IncomingHealth
 from flowbridge.inbound.dead_letters import DeadLetters
 from flowbridge.inbound.dispatcher import Dispatcher
 from flowbridge.inbound.handlers import Handlers
+from flowbridge.inbound.reading import reader_for
 from flowbridge.settings import Incoming
+from flowbridge.spi import Wrapper
 from flowbridge.tasks import cancel
 
 _LINGER = 2.0  # handlers that come and go must not rebalance the group each time
@@ -35,7 +38,14 @@ def require_group(name: str, settings: Incoming) -> str:
 
 class IncomingChannel:
     def __init__(
-        self, name: str, settings: Incoming, handlers: Handlers, link: Link, instance_attribute: str
+        self,
+        name: str,
+        settings: Incoming,
+        handlers: Handlers,
+        link: Link,
+        instance_attribute: str,
+        wrapper: Wrapper | None,
+        codecs: Codecs,
     ) -> None:
         self._name = name
         self._settings = settings
@@ -43,7 +53,15 @@ class IncomingChannel:
         self._link = link
         self._instance_attribute = instance_attribute
         self._dead_letters = DeadLetters(name, settings, link)
-        self.dispatcher = Dispatcher(name, settings, handlers, self._dead_letters, instance_attribute)
+        self.dispatcher = Dispatcher(
+            name,
+            settings,
+            handlers,
+            self._dead_letters,
+            instance_attribute,
+            reader_for(name, settings, wrapper),
+            codecs,
+        )
         self._feed: Feed | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
@@ -174,6 +192,7 @@ class IncomingChannel:
         dispatcher = self.dispatcher
         in_flight, oldest = dispatcher.workers.unfinished()
         error = self._link.error or self._error
+        waits = (job.waits_for for job in dispatcher.workers.heads())
         subscribed = self._feed is not None and self._feed.active and not self._stopping
         return IncomingHealth(
             connected=self._link.error is None and not self._stopping,
@@ -185,7 +204,7 @@ class IncomingChannel:
             retried=dispatcher.retried,
             dead_lettered=dispatcher.dead_lettered,
             unmatched=dispatcher.unmatched,
-            error=error or dispatcher.dead_letter_error,
+            error=error or dispatcher.dead_letter_error or next(filter(None, waits), None),
         )
 
     async def stop(self) -> None:

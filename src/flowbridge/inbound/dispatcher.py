@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -13,9 +13,10 @@ from typing import Any
 
 from flowbridge import wire
 from flowbridge.backoff import backoff
+from flowbridge.codecs import Codecs
 from flowbridge.connectors import Delivery
 from flowbridge.correlation import CAUSE
-from flowbridge.errors import BrokerError, DoNotRetry, FlowbridgeError, InvalidEvent, too_large
+from flowbridge.errors import BrokerError, DoNotRetry, FlowbridgeError, InvalidEvent, RetryLater, describe
 from flowbridge.event import Event
 from flowbridge.event.attributes import quote
 from flowbridge.inbound.dead_letters import DeadLetters
@@ -23,6 +24,8 @@ from flowbridge.inbound.handlers import Handlers, Subscription
 from flowbridge.inbound.workers import Job, Worker, Workers
 from flowbridge.settings import Incoming
 from flowbridge.spi import Handler
+
+_COMPLAINT_INTERVAL = 10.0
 
 log = logging.getLogger("flowbridge")
 
@@ -39,13 +42,17 @@ class Dispatcher:
         handlers: Handlers,
         dead_letters: DeadLetters,
         instance_attribute: str,
+        read: Callable[[Delivery], Event],
+        codecs: Codecs,
     ) -> None:
         self.workers = Workers(settings, self._attempt, handlers)
         self.handled = self.retried = self.dead_lettered = self.unmatched = 0
         self.dead_letter_error: str | None = None
         self._channel = channel
         self._settings = settings
-        self._max_bytes = settings.max_event_bytes
+        self._decode = read
+        self._codecs = codecs
+        self._next_complaint = 0.0
         self._timeout = settings.handler_timeout
         self._handlers = handlers
         self._dead_letters = dead_letters
@@ -76,12 +83,6 @@ class Dispatcher:
             del self._earlier_attempts[next(iter(self._earlier_attempts))]
         await self.workers.recall()
         self.dead_letter_error = None
-
-    def _decode(self, delivery: Delivery) -> Event:
-        size = delivery.window.unfinished.get(delivery.position, 0)
-        if size > self._max_bytes:
-            raise too_large("message", size, self._max_bytes)
-        return wire.decode(delivery)
 
     async def _attempt(self, job: Job, worker: Worker) -> float | None:
         if job.dead_letter_attempts:
@@ -122,11 +123,19 @@ class Dispatcher:
         # Each call gets the event as it arrived, whatever an earlier one did to its data.
         event = job.event = job.event or self._decode(job.delivery)
         handler: Any = subscription.handler
-        CAUSE.set(event)
-        context = copy_context()
+        context = None
         worker.deadline = monotonic() + self._timeout
         try:
-            await (handler(event) if subscription.is_async else self._in_thread(handler, event))
+            if self._codecs.by_pattern and not subscription.is_forward:
+                event = job.event = await self._codecs.decode(event)
+            if subscription.data_type is not None:
+                event = job.event = event.as_type(subscription.data_type)
+            CAUSE.set(event)
+            context = copy_context()
+            if subscription.is_forward:
+                await handler(event, job.delivery.key)
+            else:
+                await (handler(event) if subscription.is_async else self._in_thread(handler, event))
         except (DoNotRetry, InvalidEvent) as error:
             job.error = error
         except (KeyboardInterrupt, SystemExit, GeneratorExit):
@@ -137,7 +146,7 @@ class Dispatcher:
         finally:
             job.event = None
             worker.deadline, worker.overdue = inf, False
-            worker.spent = worker.spent or _differs(context)
+            worker.spent = worker.spent or (context is not None and _differs(context))
         job.settled += (subscription,)
 
     def _unmatched(self, job: Job, event: Event) -> None:
@@ -166,7 +175,10 @@ class Dispatcher:
             await result
 
     async def _retry_or_dead_letter(self, job: Job, failure: BaseException) -> float | None:
-        retry = self._settings.retry
+        retry, failures = self._settings.retry, (job.failures or {}).values()
+        job.waits_for = next((describe(each) for each in failures if isinstance(each, RetryLater)), None)
+        if job.waits_for is not None:
+            return self._postpone(job)
         if job.attempts >= retry.attempts:
             job.error = job.error or failure
             return await self._dead_letter(job)
@@ -180,6 +192,15 @@ class Dispatcher:
             type(failure).__name__,
         )
         return backoff(job.attempts, retry.delay, retry.max_delay)
+
+    def _postpone(self, job: Job) -> float:
+        job.attempts -= 1
+        job.postponements += 1
+        self.retried += 1
+        if monotonic() > self._next_complaint:  # every event in the window may be waiting for the same thing
+            self._next_complaint = monotonic() + _COMPLAINT_INTERVAL
+            log.warning("events on %r wait: %s", self._channel, job.waits_for)
+        return backoff(job.postponements, 0.1, 10)
 
     async def _dead_letter(self, job: Job) -> float | None:
         assert job.error is not None

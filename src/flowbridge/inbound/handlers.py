@@ -8,15 +8,15 @@ from itertools import count
 from threading import Lock
 
 from flowbridge.cache import BoundedCache
+from flowbridge.event.annotations import data_type_of
+from flowbridge.patterns import GLOB
 from flowbridge.spi import Handler
-
-_GLOB = re.compile(r"[*?\[]")
 
 
 class Subscription:
     """One handler's place on a channel."""
 
-    def __init__(self, handler: Handler, type: str, number: int, owner: "Handlers") -> None:
+    def __init__(self, handler: Handler, type: str, number: int, owner: "Handlers", is_forward: bool) -> None:
         if not callable(handler):
             raise TypeError(f"a handler is a function that takes an event, not {handler!r}")
         if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
@@ -26,6 +26,9 @@ class Subscription:
         self.number = number
         self.active = True
         self.is_async = any(map(inspect.iscoroutinefunction, (handler, handler.__class__.__call__)))
+        self.is_forward = is_forward
+        """It also gets the message's key, and the payload is not decoded for it."""
+        self.data_type = data_type_of(handler)
         self._owner = owner
 
     def cancel(self) -> None:
@@ -46,12 +49,12 @@ class Handlers:
         self._numbers = count()
         self._lock = Lock()
 
-    def add(self, handler: Handler, type: str | None) -> Subscription:
+    def add(self, handler: Handler, type: str | None, *, is_forward: bool = False) -> Subscription:
         if type is not None and not (isinstance(type, str) and type):
             raise TypeError(f"an event type is a string or a glob, not {type!r}; for all types, give none")
-        subscription = Subscription(handler, type or "*", next(self._numbers), self)
+        subscription = Subscription(handler, type or "*", next(self._numbers), self, is_forward)
         with self._lock:
-            if subscription.type not in self._globs and _GLOB.search(subscription.type):
+            if subscription.type not in self._globs and GLOB.search(subscription.type):
                 self._globs[subscription.type] = re.compile(translate(subscription.type))
             self._by_type.setdefault(subscription.type, set()).add(subscription)
             self._changed(+1)

@@ -38,6 +38,9 @@ class Job(Struct, eq=False):
     error: BaseException | None = None
     """Why it goes to the dead letters, once no handler is left to retry."""
     dead_letter_attempts: int = 0
+    waits_for: str | None = None
+    """What a handler that raised `RetryLater` said."""
+    postponements: int = 0
 
 
 class Worker:

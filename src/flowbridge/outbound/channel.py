@@ -12,7 +12,7 @@ from flowbridge.event import Event
 from flowbridge.outbound.outlet import Failures, Outlet
 from flowbridge.outbound.own_publishers import OwnPublishers
 from flowbridge.settings import Outgoing
-from flowbridge.spi import EventPublisher
+from flowbridge.spi import EventPublisher, Formatter
 
 
 class Batch:
@@ -25,6 +25,12 @@ class Batch:
         self.messages: list[wire.Message] = []
         self.size = 0
 
+    def add(self, event: Event, message: wire.Message, size: int) -> "Batch":
+        self.events.append(event)
+        self.messages.append(message)
+        self.size += size
+        return self
+
 
 class OutgoingChannel:
     def __init__(
@@ -33,30 +39,45 @@ class OutgoingChannel:
         link: Link | None,
         publishers: Sequence[EventPublisher],
         instance_attribute: str,
+        formatter: Formatter | None,
     ) -> None:
         """Without a link, the publishers take the place of the broker."""
         self.outlet = Outlet(link, settings.address, settings.publish_timeout) if link else None
         self._publishers = publishers
         self._own = OwnPublishers(publishers, settings.publish_timeout)
-        self._mode = settings.mode
+        self._mode = "plain" if formatter else settings.mode
+        self._formatter = formatter or _data_alone
         self._max_bytes = settings.max_event_bytes
         self._instance_attribute = instance_attribute
         binding = link.connector.binding if link else wire.KAFKA
         self._binding = replace(binding, prefix=settings.header_prefix or binding.prefix)
 
-    def add(self, batch: Batch, event: Event) -> int:
-        """Encodes the event into the batch, and returns its size."""
-        message = wire.encode(event, self._mode, self._binding, self._instance_attribute)
+    def encode(self, event: Event, key: bytes | None = None) -> tuple[wire.Message, int]:
+        """The message and its size. `key` takes the place of the event's own."""
+        if key and not self._binding.has_keys and key != wire.key_of(event, self._instance_attribute):
+            event = event.replace(partitionkey=key.decode(errors="backslashreplace"))
+        if self._mode == "plain":
+            message = self._format(event)
+        else:
+            message = wire.encode(event, self._mode, self._binding, self._instance_attribute)
+        if key is not None:
+            message.key = key
         try:
             size = message.weigh()
         except UnicodeEncodeError:
             raise InvalidEvent(f"an attribute of {event!r} is not valid Unicode") from None
         if size > self._max_bytes:
             raise too_large("event", size, self._max_bytes)
-        batch.events.append(event)
-        batch.messages.append(message)
-        batch.size += size
-        return size
+        return message, size
+
+    def _format(self, event: Event) -> wire.Message:
+        formatted = self._formatter(event)
+        if not isinstance(formatted, wire.Message):
+            raise TypeError(f"the formatter {self._formatter!r} must return a flowbridge.wire.Message")
+        message = self._binding.fit(formatted)
+        message.key = message.key or wire.key_of(event, self._instance_attribute)
+        message.event_type = message.event_type or event.type
+        return message
 
     def send(self, batch: Batch) -> asyncio.Future[Failures]:
         """Takes the batch's place in the order now."""
@@ -69,3 +90,7 @@ class OutgoingChannel:
         if self.outlet:
             await self.outlet.close()
         await self._own.flush()
+
+
+def _data_alone(event: Event) -> wire.Message:
+    return wire.Message(body=event.body, content_type=event.content_type)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cloudevents.core.base import BaseCloudEvent
 
-from flowbridge.errors import BrokerError, Failure, MessageRefused, PublishError, describe, unknown_channel
+from flowbridge.errors import BrokerError, Failure, PublishError, describe, is_outage
 from flowbridge.event import Event
 from flowbridge.outbound.channel import Batch, OutgoingChannel
 from flowbridge.outbound.outlet import MAX_BYTES, MAX_MESSAGES, Failures
@@ -28,21 +28,29 @@ class Publisher:
         self, given: BaseCloudEvent, channel: str | None, decorators: Sequence[Decorator]
     ) -> None:
         event = decorate(given, decorators)
-        name = channel or self._router.channel_for(event)
-        if name is None:
-            return
-        target, batch = self._channel(name), Batch()
-        target.add(batch, event)
-        if failures := await target.send(batch):
-            error = failures[0]
-            text = f"{event!r} was not published on {name!r}: {describe(error)}"
-            raise PublishError(text, [Failure(0, given, error)]) from error
+        await self._send(given, event, None, self._router.channels_for(event, channel))
+
+    async def forward(self, event: Event, key: bytes | None, channel: str) -> None:
+        """Sends a received event on as it is, under the key that it came with."""
+        await self._send(event, event, key, self._router.channels_for(event, channel))
+
+    async def _send(
+        self, given: BaseCloudEvent, event: Event, key: bytes | None, names: tuple[str, ...]
+    ) -> None:
+        # All are encoded first, so that what one channel cannot take goes to none.
+        batches = [Batch().add(event, *self._channels[name].encode(event, key)) for name in names]
+        answers = [self._channels[name].send(batch) for name, batch in zip(names, batches, strict=True)]
+        for name, answer in zip(names, answers, strict=True):
+            if failures := await answer:
+                error = failures[0]
+                text = f"{event!r} was not published on {name!r}: {describe(error)}"
+                raise PublishError(text, [Failure(0, given, error)]) from error
 
     async def publish_many(
         self, events: Iterable[BaseCloudEvent], channel: str | None, decorators: Sequence[Decorator]
     ) -> None:
         if channel:
-            self._channel(channel)
+            self._router.require(channel)
         failures: list[Failure] = []
         remaining = _numbered(events, failures)
         under_way: deque[list[_Sent]] = deque()
@@ -55,14 +63,17 @@ class Publisher:
             for given, answer in under_way.popleft():
                 for index, error in (await answer).items():
                     failures.append(Failure(*given[index], error))
-                    if isinstance(error, BrokerError) and not isinstance(error, MessageRefused):
+                    if is_outage(error):
                         outage = error
                         more = False  # waiting out each chunk's deadline would take for ever
         if outage:
             unsent = BrokerError(f"it was not sent, as an earlier event failed: {outage}")
             failures += [Failure(position, event, unsent) for position, event in remaining]
         if failures:
-            failures.sort(key=lambda failure: failure.position)
+            # An event for several channels is listed once, however many of them failed.
+            failures = sorted(
+                {each.position: each for each in failures}.values(), key=lambda each: each.position
+            )
             first = failures[0]
             raise PublishError(
                 f"{len(failures)} of the events were not published, and `failures` lists them. "
@@ -78,29 +89,27 @@ class Publisher:
         failures: list[Failure],
     ) -> tuple[list[_Sent], bool]:
         """Sends as many events as make a good batch, and says whether there may be more."""
-        batches: dict[str, tuple[OutgoingChannel, Batch, list[tuple[int, BaseCloudEvent]]]] = {}
+        batches: dict[str, tuple[Batch, list[tuple[int, BaseCloudEvent]]]] = {}
         size, more = 0, False
         for count, numbered in enumerate(remaining, 1):
             try:
                 event = decorate(numbered[1], decorators)
-                name = channel or self._router.channel_for(event)
-                if name is not None:
+                names = self._router.channels_for(event, channel)
+                for name, (message, weight) in [(name, self._channels[name].encode(event)) for name in names]:
                     if name not in batches:
-                        batches[name] = self._channel(name), Batch(), []
-                    target, batch, given = batches[name]
-                    size += target.add(batch, event)
+                        batches[name] = Batch(), []
+                    batch, given = batches[name]
+                    batch.add(event, message, weight)
                     given.append(numbered)
+                    size += weight
             except Exception as error:
                 failures.append(Failure(*numbered, error))
             if count >= MAX_MESSAGES // 2 or size >= MAX_BYTES // 2:
                 more = True
                 break
-        return [_Sent(given, target.send(batch)) for target, batch, given in batches.values() if given], more
-
-    def _channel(self, name: str) -> OutgoingChannel:
-        if name not in self._channels:
-            raise unknown_channel("outgoing", name, self._channels)
-        return self._channels[name]
+        return [
+            _Sent(given, self._channels[name].send(batch)) for name, (batch, given) in batches.items()
+        ], more
 
 
 def decorate(given: BaseCloudEvent, decorators: Sequence[Decorator]) -> Event:

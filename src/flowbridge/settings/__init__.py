@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import (
     AfterValidator,
     Field,
-    StringConstraints,
     ValidationError,
     field_serializer,
     field_validator,
@@ -16,11 +15,23 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from flowbridge.errors import SettingsError
 from flowbridge.event.attributes import check_name
+from flowbridge.settings.routes import Name, Names, Route
 from flowbridge.settings.sources import ENV_PREFIX, merge, read_environment, read_file
 from flowbridge.settings.url import BrokerUrl
 from flowbridge.settings.validation import Table, explain
 
-__all__ = ["BrokerUrl", "Channel", "Incoming", "Outgoing", "Retry", "Settings", "Table"]
+__all__ = [
+    "BrokerUrl",
+    "Channel",
+    "Incoming",
+    "Name",
+    "Outgoing",
+    "Plain",
+    "Retry",
+    "Route",
+    "Settings",
+    "Table",
+]
 
 FLOW_IN = "flow-in"
 FLOW_OUT = "flow-out"
@@ -29,7 +40,6 @@ PRIVATE_MEMORY = BrokerUrl("memory://private")
 MIB = 1024 * 1024
 _LOGIN_OPTIONS = ("username", "password", "password_file", "sasl", "token_file", "token_provider", "security")
 
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 AttributeName = Annotated[str, AfterValidator(check_name)]
 Seconds = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
@@ -41,6 +51,14 @@ class Retry(Table):
     max_delay: float = Field(default=30, ge=0)
 
 
+class Plain(Table):
+    """The attributes of the events that wrap a channel's plain messages."""
+
+    type: Name
+    source: Name
+    datacontenttype: Name | None = None
+
+
 class Channel(Table):
     """The keys that incoming and outgoing channels share."""
 
@@ -48,6 +66,7 @@ class Channel(Table):
     address: Name = ""
     enabled: bool = True
     options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    types: Names | None = None
     max_event_bytes: Count = 16 * MIB
     connect_timeout: Seconds = 15
     publish_timeout: Seconds = 30
@@ -67,10 +86,12 @@ class Incoming(Channel):
     retry: Retry = Field(default_factory=Retry)
     dead_letter: Name | None = None
     unmatched: Literal["dead-letter", "skip"] | None = None
+    plain: Plain | None = None
+    forward: Names | None = None
 
 
 class Outgoing(Channel):
-    mode: Literal["binary", "structured"] = "binary"
+    mode: Literal["binary", "structured", "plain"] = "binary"
     header_prefix: Literal["ce_", "ce-", "cloudEvents:", "cloudEvents_"] | None = None
 
 
@@ -100,6 +121,7 @@ class Settings(BaseSettings, Incoming, Outgoing):
     lifecycle_payloads: bool = False
     instance_attribute: AttributeName = "flowinstanceid"
     task_attribute: AttributeName = "flowtaskid"
+    routes: tuple[Route, ...] = ()
     incoming: dict[Name, Incoming] = Field(default_factory=dict)
     outgoing: dict[Name, Outgoing] = Field(default_factory=dict)
 
@@ -126,6 +148,14 @@ class Settings(BaseSettings, Incoming, Outgoing):
             self.__pydantic_validator__.validate_python(values, self_instance=self)
         except ValidationError as error:
             raise explain(error, "wrong settings" if file is None else f"wrong settings in {file}") from None
+
+    def all_lifecycle_prefixes(self) -> tuple[str, ...]:
+        is_chosen = "lifecycle_emit_prefix" in self.model_fields_set
+        return (
+            (*self.lifecycle_prefixes, f"{self.lifecycle_emit_prefix}.")
+            if is_chosen
+            else self.lifecycle_prefixes
+        )
 
     def incoming_channels(self) -> dict[str, Incoming]:
         """Every enabled incoming channel, with all its defaults filled in."""

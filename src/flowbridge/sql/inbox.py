@@ -28,9 +28,14 @@ class Inbox:
     """What one consumer has applied. Every change is part of the caller's transaction."""
 
     def __init__(
-        self, service: str, name: str, begin: Callable[[], AbstractContextManager[Connection]]
+        self,
+        service: str,
+        name: str,
+        remember: float,
+        begin: Callable[[], AbstractContextManager[Connection]],
     ) -> None:
         self._scope = service, name
+        self._remember = remember
         self._begin = begin
         self._has_handler = False
 
@@ -40,7 +45,10 @@ class Inbox:
         A duplicate in another transaction waits for this one to end.
         """
         connection = connection_of(transaction)
-        row = {"digest": digest(*self._scope, instance, event.source, event.id), "accepted": time.time()}
+        row = {
+            "digest": digest(*self._scope, instance, event.source, event.id),
+            "expires": time.time() + self._remember,
+        }
         return connection.execute(insert_unless_present(connection, inbox), row).rowcount == 1
 
     def once(self, handler: Callable[[Event, Connection], object]) -> Callable[[Event], None]:
@@ -86,11 +94,11 @@ class Inbox:
         return connection, mailbox
 
 
-def prune(connection: Connection, before: float) -> bool:
+def prune(connection: Connection) -> bool:
     """Forgets a batch of old events, and says whether there may be more."""
     old = (
         select(inbox.c.digest)
-        .where(inbox.c.accepted < before)
+        .where(inbox.c.expires < time.time())
         .limit(_PRUNE_BATCH)
         .with_for_update(skip_locked=True)
     )

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import count
 from typing import Any
 
@@ -64,4 +64,6 @@ class Locks:
             connection.close()
 
     async def close(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._disconnect))
+        if self._connection is not None:
+            with suppress(RuntimeError):  # at exit there is no thread, and the connection ends anyway
+                await asyncio.wrap_future(self._thread.submit(self._disconnect))

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any
 from uuid import uuid4
 
@@ -13,15 +14,17 @@ from sqlalchemy import Connection, Engine, bindparam, delete, select, update
 
 from flowbridge import wire
 from flowbridge.bridge import Bridge
-from flowbridge.errors import BrokerError, MessageRefused, PublishError, SettingsError, describe
+from flowbridge.errors import InvalidEvent, MessageRefused, PublishError, SettingsError, describe
 from flowbridge.settings import MIB
 from flowbridge.sql.dialects import insert_unless_present
 from flowbridge.sql.tables import leases, outbox
+from flowbridge.tasks import in_thread
 
 _BATCH_ROWS = 1000
 _BATCH_BYTES = 2 * MIB
 _LEASE = 5.0
 _REFUSED_DELAY = 60.0
+_LASTING = (MessageRefused, InvalidEvent, SettingsError)
 
 log = logging.getLogger("flowbridge")
 
@@ -54,15 +57,18 @@ class Relay:
 
     async def relay_batch(self) -> bool:
         """Whether there was anything to send."""
-        rows = await asyncio.to_thread(self._next_batch)
+        rows = await in_thread(self._next_batch)
         confirmed: list[int] = []
         refused: dict[int, Exception] = {}
-        try:
-            for channel, group in groupby(rows, lambda row: row.channel):
-                await self._send(list(group), channel, confirmed, refused)
-        finally:
-            if confirmed or refused:
-                await asyncio.to_thread(self._settle, confirmed, refused)
+        by_channel = defaultdict(list)
+        for row in rows:
+            by_channel[row.channel].append(row)
+        sends = [self._send(share, channel, confirmed, refused) for channel, share in by_channel.items()]
+        errors = await asyncio.gather(*sends, return_exceptions=True)
+        if confirmed or refused:
+            await in_thread(self._settle, confirmed, refused)
+        for error in filter(None, errors):
+            raise error
         return bool(rows)
 
     def _next_batch(self) -> Sequence[Any]:
@@ -92,20 +98,20 @@ class Relay:
         return now < self._expires
 
     async def _send(
-        self, rows: list[Any], channel: str | None, confirmed: list[int], refused: dict[int, Exception]
+        self, rows: list[Any], channel: str, confirmed: list[int], refused: dict[int, Exception]
     ) -> None:
         errors: dict[int, Exception] = {}
         try:
             events = [wire.from_json(row.event) for row in rows]
-            await self._bridge.publish_many(events, channel=channel, decorated=True)
+            await self._bridge.publish_many(events, channel=channel, prepared=True)
         except PublishError as error:
             errors = {rows[failure.position].id: failure.error for failure in error.failures}
         except SettingsError as error:
             errors = {row.id: error for row in rows}
         confirmed += [row.id for row in rows if row.id not in errors]
-        refused |= {row_id: error for row_id, error in errors.items() if not _is_outage(error)}
-        if outage := next(filter(_is_outage, errors.values()), None):
-            raise outage
+        refused |= {row_id: error for row_id, error in errors.items() if isinstance(error, _LASTING)}
+        if passing := errors.keys() - refused.keys():
+            raise errors[min(passing)]
 
     def _settle(self, confirmed: list[int], refused: dict[int, Exception]) -> None:
         with self._begin() as connection:
@@ -122,7 +128,3 @@ class Relay:
             self._expires = 0.0
             with self._begin() as connection:
                 connection.execute(delete(leases).filter_by(service=self._service, holder=self._holder))
-
-
-def _is_outage(error: Exception) -> bool:
-    return isinstance(error, BrokerError) and not isinstance(error, MessageRefused)

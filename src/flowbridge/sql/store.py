@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -20,13 +19,13 @@ from sqlalchemy import URL, Connection, Engine, func, insert, select
 from flowbridge import wire
 from flowbridge.backoff import backoff
 from flowbridge.bridge import Bridge
-from flowbridge.errors import SettingsError, describe, too_large, unknown_channel
+from flowbridge.errors import SettingsError, describe, too_large
 from flowbridge.sql import tables
 from flowbridge.sql.dialects import Transaction, connection_of, engine_for
 from flowbridge.sql.inbox import Inbox, prune
 from flowbridge.sql.locks import Locks
 from flowbridge.sql.relay import Relay
-from flowbridge.tasks import cancel
+from flowbridge.tasks import cancel, in_thread
 
 _DAY = 24 * 3600
 _PRUNE_INTERVAL = 60.0
@@ -77,16 +76,16 @@ class Store:
     def publish(self, transaction: Transaction, *events: BaseCloudEvent, channel: str | None = None) -> None:
         """Writes events to the outbox. They are published if, and only if, the transaction commits."""
         connection = connection_of(transaction)
-        if channel is not None and channel not in self._channels:
-            raise unknown_channel("outgoing", channel, self._channels)
-        limit = (self._channels[channel] if channel else self._bridge.settings).max_event_bytes
         rows = []
-        for event in map(self._bridge.decorate, events):
-            document = wire.to_json(event)
-            if len(document) > limit and (size := wire.encode(event).weigh()) > limit:
-                raise too_large("event", size, limit)
-            row = {"service": self._service, "channel": channel, "event": document, "size": len(document)}
-            rows.append(row | {"not_before": 0})
+        for given in events:
+            event, channels = self._bridge.prepare(given, channel=channel)
+            document = wire.to_json(event) if channels else ""
+            for name in channels:
+                limit = self._channels[name].max_event_bytes
+                if len(document) > limit and (size := wire.encode(event).weigh()) > limit:
+                    raise too_large("event", size, limit)
+                row = {"service": self._service, "channel": name, "event": document, "size": len(document)}
+                rows.append(row | {"not_before": 0})
         if rows:
             connection.execute(_INSERT, rows)
 
@@ -98,7 +97,7 @@ class Store:
 
     def inbox(self, name: str) -> Inbox:
         """The inbox of one consumer. Its name is stored, so it must stay the same."""
-        return self._inboxes.setdefault(name, Inbox(self._service, name, self.begin))
+        return self._inboxes.setdefault(name, Inbox(self._service, name, self._remember, self.begin))
 
     def lock(self, name: str) -> AbstractAsyncContextManager[None]:
         """Excludes every other holder of the name, in any process. It needs PostgreSQL."""
@@ -106,7 +105,7 @@ class Store:
 
     @asynccontextmanager
     async def _run(self) -> AsyncIterator[None]:
-        await asyncio.to_thread(self.create_tables)
+        await in_thread(self.create_tables)
         stopping = asyncio.Event()
         relaying = asyncio.create_task(
             _repeat("relay the outbox", self._relay.relay_batch, self._poll_interval, stopping)
@@ -119,16 +118,16 @@ class Store:
             await asyncio.wait([relaying], timeout=self._bridge.settings.stop_timeout)
             await cancel(relaying, pruning)
             await self._locks.close()
-            await asyncio.to_thread(self._relay.release)
+            await in_thread(self._relay.release)
             if self._owns_engine:
                 self.engine.dispose()
 
     async def _prune(self) -> bool:
         def prune_batch() -> bool:
             with self.begin() as connection:
-                return prune(connection, time.time() - self._remember)
+                return prune(connection)
 
-        return await asyncio.to_thread(prune_batch)
+        return await in_thread(prune_batch)
 
 
 async def _repeat(

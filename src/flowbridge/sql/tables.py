@@ -42,7 +42,7 @@ outbox = Table(
     metadata,
     Column("id", _SERIAL, primary_key=True),
     Column("service", Text, nullable=False),
-    Column("channel", Text),
+    Column("channel", Text, nullable=False),
     Column("event", Text, nullable=False),
     Column("size", Integer, nullable=False),
     Column("not_before", Double, nullable=False),
@@ -55,7 +55,7 @@ inbox = Table(
     "flowbridge_inbox",
     metadata,
     Column("digest", String(32), primary_key=True),
-    Column("accepted", Double, nullable=False, index=True),
+    Column("expires", Double, nullable=False, index=True),
 )
 
 kept = Table(

@@ -157,13 +157,17 @@ class _RecordingConnector(MemoryConnector):
 
 def _in_memory(settings: Settings) -> Settings:
     swap = {"url": PRIVATE_MEMORY, "options": {}}
+
+    def moved(channel: C, **changes: object) -> C:
+        """One address on two brokers must stay two."""
+        broker = "" if channel.url == settings.url else f"{channel.url.redacted} "
+        return channel.model_copy(update={**swap, "address": broker + channel.address, **changes})
+
     incoming = {
-        name: channel.model_copy(update={**swap, "retry": channel.retry.model_copy(update={"delay": 0})})
+        name: moved(channel, retry=channel.retry.model_copy(update={"delay": 0}))
         for name, channel in settings.incoming_channels().items()
     }
-    outgoing = {
-        name: channel.model_copy(update=swap) for name, channel in settings.outgoing_channels().items()
-    }
+    outgoing = {name: moved(channel) for name, channel in settings.outgoing_channels().items()}
     return settings.model_copy(
         update={**swap, "incoming": settings.incoming | incoming, "outgoing": settings.outgoing | outgoing}
     )

@@ -1,6 +1,6 @@
 """CloudEvents to messages and back, with no I/O."""
 
-from flowbridge.wire.decoding import decode, from_json
+from flowbridge.wire.decoding import content_type_of, decode, from_json
 from flowbridge.wire.encoding import encode, key_of, to_json
 from flowbridge.wire.message import AMQP, KAFKA, MAX_HEADERS, Binding, Message
 
@@ -10,6 +10,7 @@ __all__ = [
     "MAX_HEADERS",
     "Binding",
     "Message",
+    "content_type_of",
     "decode",
     "encode",
     "from_json",

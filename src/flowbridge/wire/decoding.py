@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from flowbridge.cache import BoundedCache
-from flowbridge.errors import InvalidEvent
+from flowbridge.errors import InvalidEvent, NotAnEvent
 from flowbridge.event import UNREAD, Event, payload
 from flowbridge.event.attributes import (
     OPTIONAL,
@@ -51,16 +51,21 @@ def decode(message: Message) -> Event:
     if "specversion" not in attributes:
         if any(name.lower() == "specversion" for name, _ in message.headers):
             attributes = _read_headers(message, _UNPREFIXED, skip_unreadable=True)
-        elif body and _JSON_OBJECT.match(body):
+        elif body and b'"specversion"' in body and _JSON_OBJECT.match(body):
             return _complete(*envelope.read(body))
         else:
-            raise InvalidEvent("no header or JSON body has a 'specversion', so this is not a CloudEvent")
+            error = InvalidEvent if attributes else NotAnEvent
+            raise error("no header or JSON body has a 'specversion', so this is not a CloudEvent")
 
     if media is not None:
         attributes["datacontenttype"] = content_type
     if not body and (media is None or media.kind == "json"):
         body = None  # AMQP has no null body, and JSON has no empty document
     return _complete(attributes, body, UNREAD, None)
+
+
+def content_type_of(message: Message) -> str | None:
+    return message.content_type or _read_headers(message, _PREFIXED).get(_CONTENT_TYPE)
 
 
 def from_json(document: str | bytes) -> Event:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from flowbridge.errors import InvalidEvent
+from flowbridge.errors import InvalidEvent, NotAnEvent
 from flowbridge.event import UNREAD, Event, payload
 from flowbridge.event.attributes import STANDARD, canonical, check_name, quote
 from flowbridge.wire.message import MAX_HEADERS
@@ -40,13 +40,14 @@ def write(event: Event) -> bytes:
 
 def _inline(event: Event, body: bytes) -> Raw | str | None:
     """The data as a member of the envelope, or None if only Base64 can carry it."""
+    media = payload.MEDIA_TYPES[event.content_type or payload.JSON]
     try:
-        data = event.data  # also proves that the bytes are JSON, and cannot break out of their member
+        # Reading also proves that the bytes are JSON, and cannot break out of their member.
+        data = event.data if event._reader is None else payload.load(body, event.content_type)
     except InvalidEvent:
         return None
-    if isinstance(data, bytes):
+    if isinstance(data, bytes) or (media.kind == "binary" and not isinstance(data, str)):
         return None
-    media = payload.MEDIA_TYPES[event.content_type or payload.JSON]
     if media.kind != "json":
         return str(data)
     return Raw(body.removeprefix(BOM_UTF8)) if media.charset is None else None
@@ -59,7 +60,7 @@ def read(document: bytes) -> tuple[dict[str, Any], bytes | None, Any, str | None
         if len(members) > MAX_HEADERS:
             raise InvalidEvent(f"the event has {len(members)} attributes; the limit is {MAX_HEADERS}")
         if "specversion" not in members:
-            raise InvalidEvent("the JSON body has no 'specversion', so it is not a CloudEvent")
+            raise NotAnEvent("the JSON body has no 'specversion', so it is not a CloudEvent")
         inline, encoded = members.pop("data", None), members.pop("data_base64", None)
         attributes = _attributes(members)
         return attributes, *_data(attributes, inline, None if encoded is None else _parse(encoded))

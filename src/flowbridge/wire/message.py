@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 MAX_HEADERS = 1000
 """The most headers that a message, or attributes that a structured event, may have."""
@@ -33,10 +34,25 @@ class Binding(Struct, frozen=True):
     """Whether header values are bytes, not strings."""
     content_type_header: str | None = None
     """Where the content type goes, if the transport has no field for it."""
+    has_keys: bool = True
 
     def header(self, name: str, text: str) -> tuple[str, str | bytes]:
         return name, text.encode() if self.binary_headers else text
 
+    def fit(self, message: Message) -> Message:
+        """A message of the user's making, with its headers and content type as the transport takes them."""
+        headers = [
+            self.header(name, value) if isinstance(value, str) else (name, value)
+            for name, value in message.headers
+        ]
+        if self.binary_headers and not all(isinstance(value, bytes | None) for _, value in headers):
+            raise TypeError("on this broker a header's value is a string, bytes or None")
+        if not (isinstance(message.body, bytes | None) and isinstance(message.key, bytes | None)):
+            raise TypeError("a message's body and key are bytes or None")
+        if message.content_type and self.content_type_header:
+            headers.append(self.header(self.content_type_header, message.content_type))
+        return replace(message, headers=headers)
+
 
 KAFKA = Binding("ce_", binary_headers=True, content_type_header="content-type")
-AMQP = Binding("cloudEvents:")
+AMQP = Binding("cloudEvents:", has_keys=False)

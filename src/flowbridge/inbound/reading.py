@@ -1,0 +1,66 @@
+"""Turns a channel's deliveries into events, wrapping those that are not CloudEvents if it is told to."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import blake2b
+from uuid import UUID
+
+from msgspec import msgpack
+
+from flowbridge import wire
+from flowbridge.connectors import Delivery
+from flowbridge.errors import InvalidEvent, NotAnEvent, describe, too_large
+from flowbridge.event import Event
+from flowbridge.outbound.router import stray
+from flowbridge.patterns import masks
+from flowbridge.settings import Incoming, Plain
+from flowbridge.spi import Wrapper
+
+_pack = msgpack.Encoder(enc_hook=repr).encode
+
+
+def reader_for(channel: str, settings: Incoming, wrapper: Wrapper | None) -> Callable[[Delivery], Event]:
+    wrap = wrapper or (_wrapper_of(settings.plain) if settings.plain else None)
+    carried, limit = masks([settings.types]) if settings.types else None, settings.max_event_bytes
+
+    def read(delivery: Delivery) -> Event:
+        size = delivery.window.unfinished.get(delivery.position, 0)
+        if size > limit:
+            raise too_large("message", size, limit)
+        try:
+            event = wire.decode(delivery)
+        except NotAnEvent:
+            if wrap is None:
+                raise
+            event = _wrapped(wrap, delivery, settings.address)
+        if carried is not None and not carried[event.type]:
+            raise stray(event, channel)
+        return event
+
+    return read
+
+
+def _wrapped(wrap: Wrapper, delivery: Delivery, address: str) -> Event:
+    # Brokers add `x-` headers to a message that they deliver again.
+    headers = [header for header in delivery.headers if not header[0].startswith("x-")]
+    facts = [address, delivery.origin(), delivery.key, headers, delivery.body]
+    event_id = str(UUID(bytes=blake2b(_pack(facts), digest_size=16).digest()))
+    try:
+        return Event.of(wrap(delivery, event_id))
+    except InvalidEvent:
+        raise
+    except Exception as error:
+        raise InvalidEvent(f"the channel's wrapper failed with {describe(error)}") from error
+
+
+def _wrapper_of(plain: Plain) -> Wrapper:
+    def wrap(message: wire.Message, event_id: str) -> Event:
+        attributes = {"specversion": "1.0", "id": event_id, "source": plain.source, "type": plain.type}
+        if content_type := plain.datacontenttype or wire.content_type_of(message):
+            attributes["datacontenttype"] = content_type
+        if message.key:
+            with suppress(UnicodeDecodeError):
+                attributes["partitionkey"] = message.key.decode()
+        return Event.assemble(attributes, message.body or None)
+
+    return wrap
