@@ -77,6 +77,7 @@ TABLES = {
     ),
     "engines": ("Engine | Side | Approvals/s | CPU µs/approval | Cost by CPU, by clock", _over_the_last),
     "features": ("Feature | Side | Events/s | CPU µs/event | Cost by CPU, by clock", _over_the_last),
+    "commands": ("Command | Events/s", lambda name, sides: [[name, _spread(sides["flowbridge"], "rate", 0)]]),
     "outbox": ("Outbox or inbox | Events/s | CPU µs/event", _alone),
     "blocking": (
         "Blocking call | Side | Events/s | CPU µs/event | Lead by CPU",

@@ -170,6 +170,30 @@ def _features():
         yield Scenario(
             "features", f"typed handler, {name}", "kafka", "consume", shape, peers, ours="features:Typed"
         )
+    peers = {"metrics alone": "features:Metered", "not instrumented": "bridge:Flowbridge"}
+    for label, job in {
+        "publish_many": "publish_many",
+        "256 tasks": "publish_from_256_tasks",
+        "consume": "consume",
+    }.items():
+        yield Scenario(
+            "features",
+            f"spans and metrics, {label}",
+            "kafka",
+            job,
+            Shape(40_000),
+            peers,
+            ours="features:Traced",
+        )
+
+
+def _commands():
+    for label, side in {"send": "Sending", "tail --json": "Tailing", "trace": "Tracing"}.items():
+        for size, shape in {
+            "200,000 events": Shape(200_000),
+            "2,500 of 16 KB": Shape(2500, padding=16_000),
+        }.items():
+            yield Scenario("commands", f"{label}, {size}", "kafka", "own_job", shape, ours=f"commands:{side}")
 
 
 SCENARIOS = [
@@ -180,4 +204,5 @@ SCENARIOS = [
     *_stores(),
     *_blocking(),
     *_features(),
+    *_commands(),
 ]

@@ -1,9 +1,13 @@
 """flowbridge with one feature in use, to set beside flowbridge without it."""
 
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
 from pydantic import BaseModel
 
 from benchmarks.sides.bridge import Flowbridge
 from flowbridge import Event
+from flowbridge.telemetry import instrument
 
 
 class RoutedByType(Flowbridge):
@@ -22,6 +26,28 @@ class RoutedByKey(Flowbridge):
             for n in range(100)
         ]
         return {"routes": routes}
+
+
+class Metered(Flowbridge):
+    """Metrics on, and no tracer configured, as with `flowbridge run --port`."""
+
+    def __post_init__(self):
+        super().__post_init__()
+        instrument(
+            self.bridge,
+            tracer_provider=self.tracing(),
+            meter_provider=MeterProvider([InMemoryMetricReader()]),
+        )
+
+    def tracing(self):
+        return None
+
+
+class Traced(Metered):
+    """Every span is sampled. None is exported, as that cost is the exporter's."""
+
+    def tracing(self):
+        return TracerProvider()
 
 
 class Line(BaseModel):

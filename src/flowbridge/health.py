@@ -27,6 +27,8 @@ class IncomingHealth:
     """Events that were received and are not finished."""
     oldest_unfinished: float | None
     """How many seconds ago the oldest of them was received."""
+    lag: int | None
+    """Events that wait at the broker for this consumer, as last seen."""
     handled: int
     retried: int
     dead_lettered: int

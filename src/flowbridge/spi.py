@@ -1,8 +1,8 @@
 """What an engine needs from the bridge. `Bridge` satisfies both protocols."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, Protocol, runtime_checkable
 
 from flowbridge.event import Event
 from flowbridge.event.typed import Reader
@@ -42,7 +42,20 @@ class Codec(Protocol):
         """The function that reads this body. It may fetch a schema first, and raise `RetryLater`."""
 
 
+class Observer(Protocol):
+    """Surrounds each publish and each call of a handler, as `flowbridge.telemetry` does."""
+
+    def publishing(self) -> AbstractContextManager[Callable[[Collection[str], Event | None], None]]:
+        """It gives a function that is told the channels, and the event if there is only one."""
+
+    def handling(self, channel: str, event: Event, message: Message) -> AbstractContextManager[None]: ...
+
+
 class Subscription(Protocol):
+    type: str
+    data_type: Any
+    """The `T` of a handler that takes an `Event[T]`, or None."""
+
     def cancel(self) -> None:
         """Starts the handler no more. A call that is running finishes."""
 

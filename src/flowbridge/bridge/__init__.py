@@ -1,6 +1,7 @@
 """The bridge between a workflow engine and its brokers."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -27,10 +28,13 @@ from flowbridge.spi import (
     EventPublisher,
     Formatter,
     Handler,
+    Observer,
     Service,
     Subscription,
     Wrapper,
 )
+
+log = logging.getLogger("flowbridge")
 
 H = TypeVar("H", bound=Handler)
 D = TypeVar("D", bound=Decorator)
@@ -128,6 +132,17 @@ class Bridge:
         self._extensions.router.require(channel)
         self._extensions.formatters[channel] = formatter
 
+    def set_observer(self, observer: Observer) -> None:
+        """Has an observer surround each publish and each call of a handler."""
+        self._before_the_start("instrument it")
+        if self.is_observed:
+            raise FlowbridgeError("the bridge is instrumented already")
+        self._extensions.observer = observer
+
+    @property
+    def is_observed(self) -> bool:
+        return self._extensions.observer is not None
+
     def _before_the_start(self, what: str) -> None:
         if self._running:
             raise FlowbridgeError(f"{what} before the bridge starts")
@@ -172,6 +187,10 @@ class Bridge:
         if self._running:
             require_group(channel, self._wiring.incoming[channel])
         return handlers[channel].add(handler, type)
+
+    def subscriptions(self, channel: str = FLOW_IN) -> list[Subscription]:
+        """Those that are not cancelled, in the order that they were made."""
+        return [*self._extensions.handlers[channel]]
 
     async def deliver(self, event: BaseCloudEvent, *, channel: str = FLOW_IN) -> None:
         """Takes an event from your own source. Returns once it is handled or dead-lettered."""
@@ -245,6 +264,7 @@ class Bridge:
             try:
                 if self._running is None:
                     await self.start()
+                log.info("running on %s", self.settings.url.redacted)
                 waits = [asyncio.create_task(event.wait()) for event in (signalled, self._stopped)]
                 try:
                     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

@@ -19,7 +19,7 @@ from flowbridge.outbound.channel import OutgoingChannel
 from flowbridge.outbound.publisher import Publisher
 from flowbridge.outbound.router import Router
 from flowbridge.settings import Channel, Settings
-from flowbridge.spi import Decorator, EventPublisher, Formatter, Service, Wrapper
+from flowbridge.spi import Decorator, EventPublisher, Formatter, Observer, Service, Wrapper
 
 log = logging.getLogger("flowbridge")
 
@@ -55,6 +55,7 @@ class Extensions:
         self.codecs = Codecs()
         self.wrappers: dict[str, Wrapper] = {}
         self.formatters: dict[str, Formatter] = {}
+        self.observer: Observer | None = None
         self.services: list[Service] = []
         self.decorators: list[Decorator] = [Correlation(settings.instance_attribute, settings.task_attribute)]
 
@@ -82,6 +83,7 @@ class Running:
                 settings.instance_attribute,
                 extensions.wrappers.get(name),
                 extensions.codecs,
+                extensions.observer,
             )
             for name, channel in wiring.incoming.items()
         }
@@ -96,7 +98,7 @@ class Running:
             for name, channel in wiring.outgoing.items()
         }
         self._outlets = {name: channel.outlet for name, channel in outgoing.items() if channel.outlet}
-        self.publisher = Publisher(outgoing, extensions.router)
+        self.publisher = Publisher(outgoing, extensions.router, extensions.observer)
         self.publishing = False
 
     def on_its_loop(self, call: Coroutine[Any, Any, None]) -> Awaitable[None]:

@@ -122,6 +122,10 @@ class MemoryFeed:
         self._taken_by_key: dict[bytes, int] = {}
         self.active = True
 
+    @property
+    def lag(self) -> int:
+        return len(self._group.backlog)
+
     def has_room(self) -> bool:
         return (
             len(self._taken) < self._source.max_in_flight

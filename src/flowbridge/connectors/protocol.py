@@ -53,6 +53,10 @@ class Feed(Protocol):
     def active(self) -> bool:
         """Whether it is a member of its group right now."""
 
+    @property
+    def lag(self) -> int | None:
+        """How many messages wait for it at the broker, as last seen, or None if it cannot tell."""
+
     async def run(self) -> None:
         """Passes messages to the receiver, and settles acknowledgements, until it is cancelled.
 

@@ -19,7 +19,7 @@ from flowbridge.inbound.dispatcher import Dispatcher
 from flowbridge.inbound.handlers import Handlers
 from flowbridge.inbound.reading import reader_for
 from flowbridge.settings import Incoming
-from flowbridge.spi import Wrapper
+from flowbridge.spi import Observer, Wrapper
 from flowbridge.tasks import cancel
 
 _LINGER = 2.0  # handlers that come and go must not rebalance the group each time
@@ -46,6 +46,7 @@ class IncomingChannel:
         instance_attribute: str,
         wrapper: Wrapper | None,
         codecs: Codecs,
+        observer: Observer | None,
     ) -> None:
         self._name = name
         self._settings = settings
@@ -61,6 +62,7 @@ class IncomingChannel:
             instance_attribute,
             reader_for(name, settings, wrapper),
             codecs,
+            observer,
         )
         self._feed: Feed | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -200,6 +202,7 @@ class IncomingChannel:
             handlers=self._handlers.count,
             in_flight=in_flight,
             oldest_unfinished=oldest,
+            lag=self._feed.lag if self._feed else None,
             handled=dispatcher.handled,
             retried=dispatcher.retried,
             dead_lettered=dispatcher.dead_lettered,

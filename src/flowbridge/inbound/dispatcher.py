@@ -23,7 +23,7 @@ from flowbridge.inbound.dead_letters import DeadLetters
 from flowbridge.inbound.handlers import Handlers, Subscription
 from flowbridge.inbound.workers import Job, Worker, Workers
 from flowbridge.settings import Incoming
-from flowbridge.spi import Handler
+from flowbridge.spi import Handler, Observer
 
 _COMPLAINT_INTERVAL = 10.0
 
@@ -44,6 +44,7 @@ class Dispatcher:
         instance_attribute: str,
         read: Callable[[Delivery], Event],
         codecs: Codecs,
+        observer: Observer | None,
     ) -> None:
         self.workers = Workers(settings, self._attempt, handlers)
         self.handled = self.retried = self.dead_lettered = self.unmatched = 0
@@ -52,6 +53,7 @@ class Dispatcher:
         self._settings = settings
         self._decode = read
         self._codecs = codecs
+        self._observer = observer
         self._next_complaint = 0.0
         self._timeout = settings.handler_timeout
         self._handlers = handlers
@@ -122,7 +124,6 @@ class Dispatcher:
             raise asyncio.CancelledError
         # Each call gets the event as it arrived, whatever an earlier one did to its data.
         event = job.event = job.event or self._decode(job.delivery)
-        handler: Any = subscription.handler
         context = None
         worker.deadline = monotonic() + self._timeout
         try:
@@ -132,10 +133,11 @@ class Dispatcher:
                 event = job.event = event.as_type(subscription.data_type)
             CAUSE.set(event)
             context = copy_context()
-            if subscription.is_forward:
-                await handler(event, job.delivery.key)
+            if self._observer is None:
+                await self._start(subscription, event, job)
             else:
-                await (handler(event) if subscription.is_async else self._in_thread(handler, event))
+                with self._observer.handling(self._channel, event, job.delivery):
+                    await self._start(subscription, event, job)
         except (DoNotRetry, InvalidEvent) as error:
             job.error = error
         except (KeyboardInterrupt, SystemExit, GeneratorExit):
@@ -148,6 +150,12 @@ class Dispatcher:
             worker.deadline, worker.overdue = inf, False
             worker.spent = worker.spent or (context is not None and _differs(context))
         job.settled += (subscription,)
+
+    def _start(self, subscription: Subscription, event: Event, job: Job) -> Any:
+        handler: Any = subscription.handler
+        if subscription.is_forward:
+            return handler(event, job.delivery.key)
+        return handler(event) if subscription.is_async else self._in_thread(handler, event)
 
     def _unmatched(self, job: Job, event: Event) -> None:
         self.unmatched += 1

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fnmatch import translate
 from itertools import count
 from threading import Lock
@@ -59,6 +59,10 @@ class Handlers:
             self._by_type.setdefault(subscription.type, set()).add(subscription)
             self._changed(+1)
         return subscription
+
+    def __iter__(self) -> Iterator[Subscription]:
+        with self._lock:
+            return iter(sorted(set().union(*self._by_type.values()), key=lambda each: each.number))
 
     def remove(self, subscription: Subscription) -> None:
         with self._lock:

@@ -39,4 +39,4 @@ class Lanes(Generic[T]):
 
     @property
     def behind(self) -> int:
-        return sum(len(queue) for queue in self._behind.values() if queue)
+        return sum(len(queue) for queue in list(self._behind.values()) if queue)

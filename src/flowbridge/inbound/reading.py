@@ -20,7 +20,7 @@ _pack = msgpack.Encoder(enc_hook=repr).encode
 
 
 def reader_for(channel: str, settings: Incoming, wrapper: Wrapper | None) -> Callable[[Delivery], Event]:
-    wrap = wrapper or (_wrapper_of(settings.plain) if settings.plain else None)
+    wrap = wrapper or (wrapper_of(settings.plain) if settings.plain else None)
     carried, limit = masks([settings.types]) if settings.types else None, settings.max_event_bytes
 
     def read(delivery: Delivery) -> Event:
@@ -53,7 +53,7 @@ def _wrapped(wrap: Wrapper, delivery: Delivery, address: str) -> Event:
         raise InvalidEvent(f"the channel's wrapper failed with {describe(error)}") from error
 
 
-def _wrapper_of(plain: Plain) -> Wrapper:
+def wrapper_of(plain: Plain) -> Wrapper:
     def wrap(message: wire.Message, event_id: str) -> Event:
         attributes = {"specversion": "1.0", "id": event_id, "source": plain.source, "type": plain.type}
         if content_type := plain.datacontenttype or wire.content_type_of(message):

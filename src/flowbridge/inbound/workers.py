@@ -175,7 +175,8 @@ class Workers:
                 worker.task.cancel()
 
     def _running(self) -> list[Job]:
-        return [worker.job for worker in self._workers if worker.job is not None]
+        jobs = [worker.job for worker in list(self._workers)]  # copied, as a metrics thread may ask
+        return [job for job in jobs if job is not None]
 
     def handling(self, event: Event | None) -> Job | None:
         return next((job for job in self._running() if event is not None and job.event is event), None)

@@ -198,7 +198,7 @@ class Outlet:
                 requests.popleft()
 
     def health(self) -> OutgoingHealth:
-        unanswered = [request for request in self._unanswered if not request.answer.done()]
+        unanswered = [request for request in list(self._unanswered) if not request.answer.done()]
         return OutgoingHealth(
             connected=self._link.error is None and not self._closed,
             in_flight=sum(len(request.messages) for request in unanswered),

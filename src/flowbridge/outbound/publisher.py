@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from cloudevents.core.base import BaseCloudEvent
@@ -11,24 +12,34 @@ from flowbridge.event import Event
 from flowbridge.outbound.channel import Batch, OutgoingChannel
 from flowbridge.outbound.outlet import MAX_BYTES, MAX_MESSAGES, Failures
 from flowbridge.outbound.router import Router
-from flowbridge.spi import Decorator
+from flowbridge.spi import Decorator, Observer
+
+_UNOBSERVED = nullcontext()
 
 
 class _Sent(NamedTuple):
+    channel: str
     given: list[tuple[int, BaseCloudEvent]]
     answer: Awaitable[Failures]
 
 
 class Publisher:
-    def __init__(self, channels: Mapping[str, OutgoingChannel], router: Router) -> None:
+    def __init__(
+        self, channels: Mapping[str, OutgoingChannel], router: Router, observer: Observer | None
+    ) -> None:
         self._channels = channels
         self._router = router
+        self._observer = observer
 
     async def publish(
         self, given: BaseCloudEvent, channel: str | None, decorators: Sequence[Decorator]
     ) -> None:
-        event = decorate(given, decorators)
-        await self._send(given, event, None, self._router.channels_for(event, channel))
+        with self._observer.publishing() if self._observer else _UNOBSERVED as routed:
+            event = decorate(given, decorators)
+            names = self._router.channels_for(event, channel)
+            if routed:
+                routed(names, event)
+            await self._send(given, event, None, names)
 
     async def forward(self, event: Event, key: bytes | None, channel: str) -> None:
         """Sends a received event on as it is, under the key that it came with."""
@@ -51,6 +62,21 @@ class Publisher:
     ) -> None:
         if channel:
             self._router.require(channel)
+        with self._observer.publishing() if self._observer else _UNOBSERVED as routed:
+            used: set[str] = set()
+            try:
+                await self._send_all(events, channel, decorators, used)
+            finally:
+                if routed:
+                    routed(used, None)
+
+    async def _send_all(
+        self,
+        events: Iterable[BaseCloudEvent],
+        channel: str | None,
+        decorators: Sequence[Decorator],
+        used: set[str],
+    ) -> None:
         failures: list[Failure] = []
         remaining = _numbered(events, failures)
         under_way: deque[list[_Sent]] = deque()
@@ -60,7 +86,8 @@ class Publisher:
             while more and len(under_way) < 2:
                 chunk, more = self._send_chunk(remaining, channel, decorators, failures)
                 under_way.append(chunk)
-            for given, answer in under_way.popleft():
+            for name, given, answer in under_way.popleft():
+                used.add(name)
                 for index, error in (await answer).items():
                     failures.append(Failure(*given[index], error))
                     if is_outage(error):
@@ -108,7 +135,7 @@ class Publisher:
                 more = True
                 break
         return [
-            _Sent(given, self._channels[name].send(batch)) for name, (batch, given) in batches.items()
+            _Sent(name, given, self._channels[name].send(batch)) for name, (batch, given) in batches.items()
         ], more
 
 

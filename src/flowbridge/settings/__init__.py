@@ -16,7 +16,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from flowbridge.errors import SettingsError
 from flowbridge.event.attributes import check_name
 from flowbridge.settings.routes import Name, Names, Route
-from flowbridge.settings.sources import ENV_PREFIX, merge, read_environment, read_file
+from flowbridge.settings.sources import ENV_PREFIX, FILE_VARIABLE, merge, read_environment, read_file
 from flowbridge.settings.url import BrokerUrl
 from flowbridge.settings.validation import Table, explain
 
@@ -135,6 +135,7 @@ class Settings(BaseSettings, Incoming, Outgoing):
         return tables
 
     def __init__(self, file: str | os.PathLike[str] | None = None, /, **arguments: Any) -> None:
+        file = file or os.environ.get(FILE_VARIABLE) or None
         from_file = {} if file is None else read_file(file)
         channels = [FLOW_IN, FLOW_OUT, FLOW_LIFECYCLE_OUT]
         for layer in (from_file, arguments):

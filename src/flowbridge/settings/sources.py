@@ -15,6 +15,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource
 from flowbridge.errors import SettingsError
 
 ENV_PREFIX = "FLOWBRIDGE_"
+FILE_VARIABLE = f"{ENV_PREFIX}CONFIG"
 # Ours for tests, and those that Kubernetes sets for a Service named flowbridge.
 _NOT_SETTINGS = ("test_", "port", "service_host", "service_port")
 
@@ -33,7 +34,7 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_environment(model: type[BaseSettings], channels: Iterable[str]) -> dict[str, Any]:
-    _refuse_misspelt_variables(model.model_fields)
+    _refuse_misspelt_variables([*model.model_fields, "config"])
     try:
         values = EnvSettingsSource(model)()
     except pydantic_settings.SettingsError as error:

@@ -6,6 +6,7 @@ from typing import ClassVar
 from flowbridge import wire
 from flowbridge.connectors.amqp.connection import Connection, lost_as_error, parse_url
 from flowbridge.connectors.amqp.feed import AmqpFeed
+from flowbridge.connectors.amqp.inspector import AmqpInspector
 from flowbridge.connectors.amqp.options import AmqpOptions
 from flowbridge.connectors.amqp.sender import AmqpSender, DeadLetterSender
 from flowbridge.connectors.amqp.topology import Topology
@@ -57,6 +58,9 @@ class AmqpConnector:
             feed = AmqpFeed(connection, topology, await topology.for_group(source.group), source, receiver)
             await feed.open()
             return feed
+
+    def inspector(self) -> AmqpInspector:
+        return AmqpInspector(self._url, self._options)
 
     async def close(self) -> None:
         probe, self._probe = self._probe, None

@@ -40,6 +40,11 @@ class Acknowledgements(Window):
         return [(max(before), True), *after] if before else after
 
 
+def body_of(message: Any) -> bytes:
+    body: bytes = message.body
+    return unwrap_amqp_1_0(body) if message.header.properties.message_type == "amqp-1.0" else body
+
+
 def unwrap_amqp_1_0(body: bytes) -> bytes:
     """RabbitMQ hands on an AMQP 1.0 body still encoded. One that is not text or bytes stays so."""
     if body == _AMQP_VALUE + _NULL:

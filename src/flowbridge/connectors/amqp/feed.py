@@ -9,7 +9,7 @@ from typing import Any
 import aiormq
 
 from flowbridge.connectors.amqp.connection import Connection, lost_as_error
-from flowbridge.connectors.amqp.deliveries import Acknowledgements, AmqpDelivery, unwrap_amqp_1_0
+from flowbridge.connectors.amqp.deliveries import Acknowledgements, AmqpDelivery, body_of
 from flowbridge.connectors.amqp.topology import Topology
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.errors import BrokerError
@@ -24,6 +24,7 @@ _LEASE = 25 * 60.0  # after 30 min without an acknowledgement, the broker closes
 
 class AmqpFeed:
     active = True
+    lag: int | None = None
 
     def __init__(
         self, connection: Connection, topology: Topology, queue: str, source: Source, receiver: Receiver
@@ -92,7 +93,8 @@ class AmqpFeed:
         if await self._wait_for_unclaimed():
             assert topology.unclaimed
             consumer = await self._start(topology.unclaimed)
-            while (await topology.count_unclaimed()).message_count:
+            while waiting := (await topology.count_unclaimed()).message_count:
+                self.lag = waiting
                 await asyncio.sleep(_POLL)
             await asyncio.sleep(_POLL)
             if not (last_unclaimed := self._last_tag):
@@ -106,6 +108,7 @@ class AmqpFeed:
         else:
             await self._start(self._queue)
         while not ((await topology.count_unclaimed()).message_count and await topology.claim(self._queue)):
+            self.lag = await topology.length_of(self._queue)
             await asyncio.sleep(_UNCLAIMED_INTERVAL)
 
     async def _wait_for_unclaimed(self) -> bool:
@@ -130,12 +133,12 @@ class AmqpFeed:
     async def _on_message(self, message: Any) -> None:
         if not self._accepting:
             return  # it goes back to the queue when the channel closes
-        tag, properties, body = message.delivery.delivery_tag, message.header.properties, message.body
+        tag, properties = message.delivery.delivery_tag, message.header.properties
         if tag != self._last_tag + 1:  # a later acknowledgement would cover the missing one
             return self._break(BrokerError(f"delivery {self._last_tag + 1} did not arrive"))
         delivery = AmqpDelivery(
             list(properties.headers.items()) if properties.headers else (),
-            unwrap_amqp_1_0(body) if properties.message_type == "amqp-1.0" else body,
+            body_of(message),
             properties.content_type,
             None,
             message.delivery.routing_key,

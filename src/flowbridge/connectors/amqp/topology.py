@@ -6,6 +6,7 @@ first group finds them.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import aiormq
@@ -30,6 +31,7 @@ class Topology:
         self._options = options
         self._address = address
         self._claim = f"{address}:claim"
+        self._groups = f"{address}:groups"
         self._channel: aiormq.Channel | None = None
         self.unclaimed = f"{address}:unclaimed" if options.declare and options.hold_days else None
 
@@ -47,13 +49,46 @@ class Topology:
                 f"queue {existing!r}", lambda channel: channel.queue_declare(existing, passive=True)
             )
             return existing
-        queue = f"{self._address}.{group}"
+        queue = self.queue_of(group)
         arguments = {"x-single-active-consumer": self._options.single_active_consumer}
         await self._ensure_queues({queue: arguments, **self._unclaimed_queue()})
         if self._options.declare:
             await self._ensure_exchanges()
             await self._call(lambda channel: channel.queue_bind(queue, self._address, "#"))
+            with suppress(ChannelAccessRefused):
+                await self._call(
+                    lambda channel: channel.exchange_declare(self._groups, durable=True, auto_delete=True)
+                )
+                await self._call(lambda channel: channel.queue_bind(queue, self._groups))
         return queue
+
+    def queue_of(self, group: str) -> str:
+        return self._options.queue or f"{self._address}.{group}"
+
+    async def has_group(self, known: str | None) -> bool:
+        """AMQP cannot list bindings. So each group binds to an exchange that goes with its last binding."""
+        if (
+            known is not None
+            and not self._options.queue
+            and await self.length_of(self.queue_of(known)) is not None
+        ):
+            return True
+        return await self.has_exchange(self._groups)
+
+    async def has_exchange(self, name: str) -> bool:
+        with suppress(ChannelNotFoundEntity):
+            await self._call(lambda channel: channel.exchange_declare(name, passive=True))
+            return True
+        return False
+
+    async def length_of(self, queue: str | None) -> int | None:
+        """How many messages wait in a queue, or None if there is none."""
+        with suppress(ChannelNotFoundEntity):
+            if queue is not None:
+                return (
+                    await self._call(lambda channel: channel.queue_declare(queue, passive=True))
+                ).message_count
+        return None
 
     def _unclaimed_queue(self) -> dict[str, dict[str, Any]]:
         arguments = {

@@ -6,6 +6,7 @@ from typing import ClassVar
 from flowbridge import wire
 from flowbridge.connectors.kafka.cluster import Cluster
 from flowbridge.connectors.kafka.feed import KafkaFeed
+from flowbridge.connectors.kafka.inspector import KafkaInspector
 from flowbridge.connectors.kafka.options import KafkaOptions
 from flowbridge.connectors.kafka.sender import KafkaSender
 from flowbridge.connectors.protocol import Receiver, Source
@@ -28,10 +29,13 @@ class KafkaConnector:
         return await KafkaSender.open(self._cluster, address, self._suspects[address])
 
     async def subscribe(self, source: Source, receiver: Receiver) -> KafkaFeed:
-        await self._cluster.ensure_topic(source.address)
+        topics = await self._cluster.topics_for(source.address, source.group)
         feed = KafkaFeed(self._cluster, source, receiver)
-        await feed.open()
+        await feed.open(topics)
         return feed
+
+    def inspector(self) -> KafkaInspector:
+        return KafkaInspector(self._cluster)
 
     async def close(self) -> None:
         await self._cluster.close()

@@ -21,6 +21,11 @@ _DEFAULT_MAX_MESSAGE_BYTES = MIB
 _STOPPING: set[asyncio.Future[None]] = set()
 
 
+def replay_topic(address: str, group: str) -> str:
+    """Where a group gets its dead letters back."""
+    return f"{address}.{group}.replay"
+
+
 class Cluster:
     def __init__(self, url: BrokerUrl, options: KafkaOptions) -> None:
         if not all(map(_SERVER.fullmatch, url.hosts.split(","))):
@@ -89,6 +94,15 @@ class Cluster:
             with suppress(BrokerError):
                 return await self._create(topic, {"retention.ms": "-1"})
         await self._create(topic, {})
+
+    async def topics_for(self, address: str, group: str) -> list[str]:
+        """What a group reads. It can do without a replay topic, if it may not have one."""
+        await self.ensure_topic(address)
+        try:
+            await self.ensure_topic(replay_topic(address, group), dead_letters_of=address)
+        except (BrokerError, SettingsError):
+            return [address]
+        return [address, replay_topic(address, group)]
 
     async def _create(self, topic: str, configs: dict[str, str]) -> None:
         admin = await self.admin()

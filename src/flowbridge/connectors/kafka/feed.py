@@ -54,9 +54,9 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
             fetch_max_wait_ms=100,
         )
 
-    async def open(self) -> None:
+    async def open(self, topics: list[str]) -> None:
         async with starting(self._consumer):
-            self._consumer.subscribe([self._source.address], listener=self)
+            self._consumer.subscribe(topics, listener=self)
             with suppress(TimeoutError):  # a rebalance may take long, and loses nothing
                 await asyncio.wait_for(self._joined.wait(), _JOIN_WAIT)
             if not self.active:
@@ -65,6 +65,15 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
     @property
     def active(self) -> bool:
         return self._joined.is_set()
+
+    @property
+    def lag(self) -> int:
+        assigned = self._consumer.assignment()
+        return sum(
+            max((self._consumer.highwater(partition) or 0) - offsets.next, 0)
+            for partition, offsets in self._partitions.items()
+            if partition in assigned and offsets.next is not None
+        )
 
     async def on_partitions_assigned(self, assigned: set[TopicPartition]) -> None:
         self._consumer.pause(*assigned)

@@ -1,0 +1,3 @@
+from flowbridge.cli import main
+
+main(prog_name="flowbridge")

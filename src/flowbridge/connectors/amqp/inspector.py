@@ -1,0 +1,150 @@
+"""Looks at exchanges and queues, and leaves them as they were."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+import aiormq
+
+from flowbridge.connectors.amqp.connection import Connection, lost_as_error
+from flowbridge.connectors.amqp.deliveries import body_of
+from flowbridge.connectors.amqp.options import AmqpOptions
+from flowbridge.connectors.amqp.sender import DeadLetterSender
+from flowbridge.connectors.amqp.topology import Topology
+from flowbridge.connectors.inspection import Place, State, until_created
+from flowbridge.errors import BrokerError, describe
+from flowbridge.settings import MIB, BrokerUrl
+from flowbridge.wire import Message
+
+_BATCH = 200
+_POLL = 0.1
+_WATCH_QUEUE: dict[str, Any] = {
+    "x-max-length-bytes": 256 * MIB,
+    "x-queue-type": "classic",
+}  # a slow reader only misses some
+
+
+class Taken(Message, gc=False, kw_only=True):
+    tag: int
+
+
+class AmqpInspector:
+    keeps_history = False
+
+    def __init__(self, url: BrokerUrl, options: AmqpOptions) -> None:
+        self._url = url
+        self._options = options
+
+    @asynccontextmanager
+    async def _connected(self, place: Place) -> AsyncIterator[tuple[Connection, Topology]]:
+        connection = Connection(self._url, self._options)
+        async with connection.opening():
+            yield connection, Topology(connection, self._options, place.address)
+        await connection.close()
+
+    async def state(self, place: Place) -> State:
+        async with self._connected(place) as (_, topology):
+            waiting = await topology.length_of(topology.unclaimed)
+            if place.group is None:
+                return State(await topology.has_exchange(place.address), self._options.declare, waiting)
+            backlog = await topology.length_of(topology.queue_of(place.group))
+            dead_letters = await topology.length_of(place.dead_letter)
+        can_create = self._options.declare and not self._options.queue
+        return State(backlog is not None, can_create, waiting if backlog is None else backlog, dead_letters)
+
+    async def watch(
+        self, place: Place, *, from_start: bool, follow: bool, shared: bool, tell: Callable[[str], None]
+    ) -> AsyncGenerator[Sequence[Message], None]:
+        async with self._connected(place) as (connection, topology):
+            await until_created(partial(topology.has_exchange, place.address), place.address, tell)
+            channel, arrived = await connection.channel(), asyncio.Queue[Any]()
+            queue = str((await channel.queue_declare(exclusive=True, arguments=_WATCH_QUEUE)).queue)
+            await channel.basic_qos(prefetch_count=2 * _BATCH)
+            await channel.basic_consume(queue, arrived.put)
+            if topology.unclaimed and await topology.has_exchange(topology.unclaimed):
+                await channel.queue_bind(queue, topology.unclaimed)
+            is_bound: bool | None = None
+            checked = 0.0
+            while True:
+                # Bound to the address with no group beside it, this queue would take what is held for one.
+                if asyncio.get_running_loop().time() > checked + _POLL:
+                    may_bind = shared or await topology.has_group(place.group)
+                    if may_bind != is_bound:
+                        await (channel.queue_bind if may_bind else channel.queue_unbind)(
+                            queue, place.address, "#"
+                        )
+                        if not may_bind:
+                            tell(
+                                f"no flowbridge group reads {place.address!r}, so only events that reach no "
+                                "queue are shown. If another program reads them all, add --shared"
+                            )
+                        if is_bound is None:
+                            yield []
+                    is_bound, checked = may_bind, asyncio.get_running_loop().time()
+                with suppress(TimeoutError):
+                    first = await asyncio.wait_for(arrived.get(), _POLL)
+                    batch = [
+                        _message(each)
+                        for each in (first, *(arrived.get_nowait() for _ in range(arrived.qsize())))
+                    ]
+                    await channel.basic_ack(batch[-1].tag, multiple=True)
+                    yield batch
+
+    async def failed_groups(self, address: str) -> list[Place]:
+        return []
+
+    @asynccontextmanager
+    async def dead_letters(self, place: Place) -> AsyncIterator["_Box"]:
+        async with self._connected(place) as (connection, topology):
+            box = _Box(connection, await connection.channel(), topology, place)
+            yield box
+            await box.settle()
+
+
+class _Box:
+    """It takes letters without acknowledging them, so they go back when its connection closes."""
+
+    def __init__(
+        self, connection: Connection, channel: aiormq.Channel, topology: Topology, place: Place
+    ) -> None:
+        self._connection = connection
+        self._channel = channel
+        self._topology = topology
+        self._queue = str(place.dead_letter)
+        self._target = topology.queue_of(str(place.group))
+        self._sender: DeadLetterSender | None = None
+
+    async def read(self) -> AsyncIterator[Sequence[Message]]:
+        # Counted first, as a replayed event that fails again comes back to this queue.
+        left = await self._topology.length_of(self._queue) or 0
+        while left:
+            taken = [await self._channel.basic_get(self._queue) for _ in range(min(left, _BATCH))]
+            letters = [_message(each) for each in taken if isinstance(each.delivery, aiormq.spec.Basic.GetOk)]
+            left = left - len(taken) if len(letters) == len(taken) else 0
+            yield letters
+
+    async def replay(self, letters: Sequence[Any], originals: Sequence[Message]) -> None:
+        if self._sender is None:
+            channel = await self._connection.channel(confirms=True)
+            self._sender = DeadLetterSender(self._connection, channel, self._target)
+        failures = await self._sender.send(originals)
+        with lost_as_error():
+            for index, letter in enumerate(letters):
+                if index not in failures:
+                    await self._channel.basic_ack(letter.tag)
+        for error in failures.values():
+            raise BrokerError(f"cannot replay to {self._target!r}: {describe(error)}") from error
+
+    async def settle(self) -> None:
+        """Two calls that wait for the queue make the broker pass on the acknowledgements that it holds."""
+        for _ in range(2 if self._sender else 0):
+            await self._channel.basic_get(self._queue)
+        await self._channel.close()
+
+
+def _message(message: Any) -> Taken:
+    properties = message.header.properties
+    headers = list((properties.headers or {}).items())
+    return Taken(headers, body_of(message), properties.content_type, tag=message.delivery.delivery_tag)

@@ -1,0 +1,72 @@
+"""What a connector may offer the command line, beyond moving messages. Nothing here joins a group."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from flowbridge.wire import Message
+
+
+@dataclass(frozen=True)
+class Place:
+    """An address, and for an incoming channel its group and dead-letter address."""
+
+    address: str
+    group: str | None = None
+    dead_letter: str | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    exists: bool
+    can_create: bool
+    backlog: int | None = None
+    """The events that the group has not finished, or with no group those that the address holds."""
+    dead_letters: int | None = None
+
+
+class DeadLetterBox(Protocol):
+    def read(self) -> AsyncIterator[Sequence[Message]]:
+        """The letters that were there when the box was opened, and were not replayed. They stay there."""
+
+    async def replay(self, letters: Sequence[Message], originals: Sequence[Message]) -> None:
+        """Gives each letter's original to the group alone. A letter goes only once that is confirmed."""
+
+
+class Inspector(Protocol):
+    keeps_history: bool
+
+    async def state(self, place: Place) -> State:
+        """Creates nothing."""
+
+    def watch(
+        self, place: Place, *, from_start: bool, follow: bool, shared: bool, tell: Callable[[str], None]
+    ) -> AsyncGenerator[Sequence[Message], None]:
+        """Copies of the address's messages, after an empty batch that says it is ready.
+
+        `shared` is the user's word that some other consumer gets them all. `tell` takes notes for the user.
+        """
+
+    async def failed_groups(self, address: str) -> list[Place]:
+        """The groups of an address that have a dead-letter address, if the broker can list them."""
+
+    def dead_letters(self, place: Place) -> AbstractAsyncContextManager[DeadLetterBox]: ...
+
+
+@runtime_checkable
+class Inspectable(Protocol):
+    def inspector(self) -> Inspector: ...
+
+
+async def until_created(
+    exists: Callable[[], Awaitable[object]], address: str, tell: Callable[[str], None]
+) -> bool:
+    """Whether it had to wait."""
+    if await exists():
+        return False
+    tell(f"{address!r} does not exist yet: waiting for it")
+    while not await exists():
+        await asyncio.sleep(0.2)
+    return True
