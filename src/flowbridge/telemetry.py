@@ -1,7 +1,7 @@
 """OpenTelemetry spans and metrics for a bridge."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -19,6 +19,7 @@ from flowbridge.wire import Message
 _SYSTEMS = {"amqp": "rabbitmq", "amqps": "rabbitmq"}
 _CONTEXT = ("traceparent", "tracestate")
 _SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60, 300]
+_NO_SPAN = nullcontext(trace.INVALID_SPAN)
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 # For each metric: whether it only grows, the directions that have it in `Health`, its unit and its meaning.
@@ -43,8 +44,7 @@ def instrument(
 ) -> None:
     """Reports to OpenTelemetry's global providers, unless others are given. Call it before the start."""
     meter = metrics.get_meter("flowbridge", meter_provider=meter_provider)
-    observer = _Observer(bridge, trace.get_tracer("flowbridge", tracer_provider=tracer_provider), meter)
-    bridge.set_observer(observer)
+    bridge.set_observer(_Observer(bridge, tracer_provider, meter))
     bridge.add_decorator(_with_trace_context)
     for name, (grows, directions, unit, description) in _METRICS.items():
         create: Any = meter.create_observable_counter if grows else meter.create_observable_gauge
@@ -70,8 +70,9 @@ def _with_trace_context(event: Event) -> Event:
 
 
 class _Observer:
-    def __init__(self, bridge: Bridge, tracer: trace.Tracer, meter: metrics.Meter) -> None:
-        settings = bridge.settings
+    def __init__(self, bridge: Bridge, provider: TracerProvider | None, meter: metrics.Meter) -> None:
+        settings, tracer = bridge.settings, trace.get_tracer("flowbridge", tracer_provider=provider)
+        self._provider = provider
         # An error's text may hold data, so a span gets only its class.
         self._span: Callable[..., AbstractContextManager[Span]] = partial(
             tracer.start_as_current_span, record_exception=False, set_status_on_exception=False
@@ -90,8 +91,15 @@ class _Observer:
             explicit_bucket_boundaries_advisory=_SECONDS,
         )
 
+    def _is_tracing(self) -> bool:
+        """Even spans that go nowhere would cost more than the rest of the bridge."""
+        return not isinstance(self._provider or trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+    def publishing(self) -> AbstractContextManager[Callable[[Collection[str], Event | None], None]]:
+        return self._send_span() if self._is_tracing() else nullcontext(lambda *_: None)
+
     @contextmanager
-    def publishing(self) -> Iterator[Callable[[Collection[str], Event | None], None]]:
+    def _send_span(self) -> Iterator[Callable[[Collection[str], Event | None], None]]:
         with self._span("send", kind=SpanKind.PRODUCER) as span:
             try:
                 yield partial(self._routed, span)
@@ -110,13 +118,8 @@ class _Observer:
 
     @contextmanager
     def handling(self, channel: str, event: Event, message: Message) -> Iterator[None]:
-        attributes = self._incoming[channel] | _attributes_of(event)
-        name, parent = (
-            f"process {attributes['messaging.destination.name']}",
-            _PROPAGATOR.extract(_carrier(event, message)),
-        )
         outcome, began = "failure", perf_counter()
-        with self._span(name, parent, SpanKind.CONSUMER, attributes) as span:
+        with self._process_span(channel, event, message) if self._is_tracing() else _NO_SPAN as span:
             try:
                 yield
                 outcome = "success"
@@ -125,6 +128,13 @@ class _Observer:
                 raise
             finally:
                 self._duration.record(perf_counter() - began, {"channel": channel, "outcome": outcome})
+
+    def _process_span(self, channel: str, event: Event, message: Message) -> AbstractContextManager[Span]:
+        attributes = self._incoming[channel] | _attributes_of(event)
+        parent = _PROPAGATOR.extract(_carrier(event, message))
+        return self._span(
+            f"process {attributes['messaging.destination.name']}", parent, SpanKind.CONSUMER, attributes
+        )
 
 
 def _carrier(event: Event, message: Message) -> dict[str, str]:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from flowbridge import Event, InvalidEvent, wire
-from flowbridge.cli.event_files import EventFile
+from flowbridge.cli.event_files import read_events
 from flowbridge.cli.output import as_json_line
 
 EVENTS = [Event(type="é", source="/s", data={"n": n, "text": "a\u2028]"}) for n in range(2)]
@@ -14,7 +14,7 @@ OBJECTS = [json.loads(wire.to_json(event)) for event in EVENTS]
 def read(tmp_path, content):
     (path := tmp_path / "events").write_bytes(content if isinstance(content, bytes) else content.encode())
     with path.open("rb") as file:
-        return list(EventFile(file))
+        return list(read_events(file))
 
 
 @pytest.mark.parametrize(

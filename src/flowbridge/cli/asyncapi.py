@@ -68,7 +68,7 @@ def _broker(channel: Channel) -> Any:
     return KafkaBroker(url.hosts.split(",") if url.hosts else "localhost", protocol=url.scheme)
 
 
-def _declare(broker: Any, channel: Channel, kind: Any, **labels: str) -> None:
+def _declare(broker: Any, channel: Channel, kind: Any, **labels: Any) -> None:
     from faststream.rabbit import ExchangeType, RabbitBroker, RabbitExchange, RabbitQueue
 
     exchange = RabbitExchange(channel.address, ExchangeType.TOPIC, durable=True)

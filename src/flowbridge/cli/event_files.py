@@ -16,43 +16,61 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have a byte order 
 _value_at = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 
 
-class EventFile:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.name = "standard input" if file.name == "<stdin>" else str(file.name)
-        content = file.read()
+Entry = tuple[int, Event | InvalidEvent]
+
+
+def name_of(file: IO[bytes]) -> str:
+    return "standard input" if file.name == "<stdin>" else str(file.name)
+
+
+def read_events(file: IO[bytes]) -> Iterator[Entry]:
+    """Each event with its line, or what is wrong with it. It ends where the JSON breaks."""
+    text, line, counted = _read_text(file), 1, 0
+    at, in_array = _skip_space(text, 0), False
+    while at < len(text):
+        line, counted = line + text.count("\n", counted, at), at
+        if text[at] in ("]," if in_array else "["):
+            at, in_array = _skip_space(text, at + 1), text[at] != "]"
+            continue
         try:
-            self._text = content.decode(json.detect_encoding(content))
-        except UnicodeDecodeError as error:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise InvalidEvent(
-                f"{self.name}, line {line}: this is not UTF-8: save the file as UTF-8"
-            ) from None
+            event, end = _event_at(text, at, in_array)
+        except json.JSONDecodeError as error:
+            where = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
+            yield line, InvalidEvent(f"this is not JSON: {error.msg.removesuffix(' at')} at {where}")
+            return
+        except RecursionError:
+            yield line, InvalidEvent("the JSON nests deeper than 200 levels")
+            return
+        yield line, event
+        at = _skip_space(text, end)
+    if in_array:
+        yield line, InvalidEvent("the file ends before its array does: was it cut short?")
 
-    def __iter__(self) -> Iterator[tuple[int, Event | InvalidEvent]]:
-        """Each event with its line, or what is wrong with it. It ends where the JSON breaks."""
-        text, line, counted = self._text, 1, 0
-        at, in_array = self._skip(0), False
-        while at < len(text):
-            line, counted = line + text.count("\n", counted, at), at
-            if text[at] in ("]," if in_array else "["):
-                at, in_array = self._skip(at + 1), text[at] != "]"
-                continue
-            try:
-                members, end = _value_at(text, at)
-            except json.JSONDecodeError as error:
-                where = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
-                yield line, InvalidEvent(f"this is not JSON: {error.msg.removesuffix(' at')} at {where}")
-                return
-            except RecursionError:
-                yield line, InvalidEvent("the JSON nests deeper than 200 levels")
-                return
-            yield line, _event(text[at:end], members)
-            at = self._skip(end)
-        if in_array:
-            yield line, InvalidEvent("the file ends before its array does: was it cut short?")
 
-    def _skip(self, at: int) -> int:
-        return _SPACE.match(self._text, at).end()  # type: ignore[union-attr]
+def _read_text(file: IO[bytes]) -> str:
+    content = file.read()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InvalidEvent(
+            f"{name_of(file)}, line {line}: this is not UTF-8: save the file as UTF-8"
+        ) from None
+
+
+def _skip_space(text: str, at: int) -> int:
+    return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+
+def _event_at(text: str, at: int, in_array: bool) -> tuple[Event | InvalidEvent, int]:
+    # Most files have a whole event on each line, and then it need not be parsed to find its end.
+    if not in_array and text[at - 1 : at] in ("", "\n") and (end := text.find("\n", at)) > 0:
+        try:
+            return wire.from_json(text[at:end]), end
+        except InvalidEvent:
+            pass
+    members, end = _value_at(text, at)
+    return _event(text[at:end], members), end
 
 
 def _event(document: str, members: Any) -> Event | InvalidEvent:

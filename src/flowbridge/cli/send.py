@@ -1,8 +1,10 @@
 """`flowbridge send`"""
 
+import asyncio
+import gc
 import sys
-from collections.abc import Iterable, Iterator
-from itertools import groupby, islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from typing import IO, Any
 
 import click
@@ -10,14 +12,14 @@ import click
 from flowbridge.bridge import Bridge
 from flowbridge.cli import output
 from flowbridge.cli.common import FAILED, WRONG_INPUT, Options, find_channel, refuse_memory, shared_options
-from flowbridge.cli.event_files import EventFile
+from flowbridge.cli.event_files import Entry, name_of, read_events
 from flowbridge.errors import InvalidEvent, PublishError, describe, is_outage
 from flowbridge.event import Event, payload
 from flowbridge.settings import FLOW_IN, FLOW_LIFECYCLE_OUT, FLOW_OUT, Channel, Incoming, Outgoing, Settings
 
-Numbered = Iterable[tuple[int, Event | InvalidEvent]]
+Problems = list[tuple[int, str]]
 
-_CHUNK = 5000
+_CHUNK = 10_000
 _MAX_LISTED = 20
 
 
@@ -40,51 +42,32 @@ async def command(
     """
     settings = _for_sending(options.settings(), channel)
     bridge = Bridge(settings)
-    events: Numbered
+    entries: Iterator[Entry]
     if pairs or any(value is not None for value in one.values()):
         if file is not None:
             raise click.UsageError("Give a file of events, or one event's options, not both.")
-        name, events = "", [(1, _one_event(pairs, **one))]
+        name, entries = "", iter([(1, _one_event(pairs, **one))])
     elif file is None and sys.stdin.isatty():
         raise click.UsageError("Give a file of events, or --type and --source.")
     else:
-        events = EventFile(file or sys.stdin.buffer)
-        name = events.name
+        name, entries = name_of(file or sys.stdin.buffer), read_events(file or sys.stdin.buffer)
     with output.progress() as progress:
-        task = progress.add_task("checking", total=None)
-        total, dropped, problems = _check(bridge, progress.track(events, task_id=task), channel)
-        if problems or not total:
+        gc.disable()  # it would go through the growing list again and again
+        events, skipped, problems = _check(bridge, progress.track(entries, description="checking"), channel)
+        gc.freeze()
+        gc.enable()
+        if problems or not (events or skipped):
             _report(
                 options, name, 0, problems, "nothing was sent" if problems else "there is no event to send"
             )
             return WRONG_INPUT
-        progress.reset(task, description="sending", total=total)
-        sent, left = 0, iter(events)
-        chunk: list[Any] = []
+        task = progress.add_task("sending", total=len(events))
         async with bridge:
-            try:
-                while chunk := list(islice(left, _CHUNK)):
-                    failures = await _send(bridge, chunk, channel)
-                    sent += len(chunk) - len(failures)
-                    problems += [(chunk[each.position][0], describe(each.error)) for each in failures]
-                    progress.advance(task, len(chunk))
-                    if any(is_outage(each.error) for each in failures):
-                        problems += [(line, "not tried") for line, _ in left]
-            except BaseException:
-                if chunk:
-                    output.note(
-                        f"stopped: lines {chunk[0][0]} to {chunk[-1][0]} may have been sent, and no later one"
-                    )
-                raise
-    summary = f"sent {output.plural(sent - dropped, 'event')}" + f", and {len(problems):,} not" * bool(
-        problems
-    )
+            problems = await _send(bridge, events, channel, lambda count: progress.advance(task, count))
+    sent = len(events) - len(problems)
+    summary = f"sent {output.plural(sent, 'event')}" + f", and {len(problems):,} not" * bool(problems)
     _report(
-        options,
-        name,
-        sent - dropped,
-        problems,
-        summary + f"; skipped {dropped:,} as lifecycle is off" * bool(dropped),
+        options, name, sent, problems, summary + f"; skipped {skipped:,}, as lifecycle is off" * bool(skipped)
     )
     return FAILED if problems else 0
 
@@ -122,34 +105,48 @@ def _one_event(pairs: Iterable[str], type: str | None, source: str | None, data:
     return event
 
 
-def _check(bridge: Bridge, events: Numbered, channel: str | None) -> tuple[int, int, list[tuple[int, str]]]:
-    """How many events there are, how many of them the router drops, and what is wrong."""
-    channels, total, dropped, problems = bridge.settings.outgoing_channels(), 0, 0, []
-    used: set[str] = set()
-    for line, event in events:
-        total += 1
+def _check(
+    bridge: Bridge, entries: Iterable[Entry], channel: str | None
+) -> tuple[list[tuple[int, Event]], int, Problems]:
+    """The events to send with their lines, how many the router drops, and what is wrong."""
+    events, skipped, problems, used = [], 0, [], set[str]()
+    for line, event in entries:
         try:
             if isinstance(event, InvalidEvent):
                 raise event
-            names = bridge.prepare(event, channel=channel)[1]
+            if names := bridge.prepare(event, channel=channel)[1]:
+                events.append((line, event))
             used.update(names)
-            dropped += not names
+            skipped += not names
         except InvalidEvent as error:
             problems.append((line, str(error)))
     for name in used:
-        refuse_memory(name, channels[name])
-    return total, dropped, problems
+        refuse_memory(name, bridge.settings.outgoing_channels()[name])
+    return events, skipped, problems
 
 
-async def _send(bridge: Bridge, chunk: list[tuple[int, Any]], channel: str | None) -> list[Any]:
-    try:
-        await bridge.publish_many([event for _, event in chunk], channel=channel)
-    except PublishError as error:
-        return list(error.failures)
-    return []
+async def _send(
+    bridge: Bridge, events: list[tuple[int, Event]], channel: str | None, advance: Callable[[int], None]
+) -> Problems:
+    problems = []
+    for start in range(0, len(events), _CHUNK):
+        lines, chunk = zip(*events[start : start + _CHUNK], strict=True)
+        try:
+            await bridge.publish_many(chunk, channel=channel)
+        except PublishError as error:
+            problems += [(lines[each.position], describe(each.error)) for each in error.failures]
+            if any(is_outage(each.error) for each in error.failures):
+                return problems + [(line, "it was not tried") for line, _ in events[start + _CHUNK :]]
+        except asyncio.CancelledError:
+            output.note(
+                f"stopped: {start - len(problems):,} were sent, and lines {lines[0]} to {lines[-1]} may have been"
+            )
+            raise
+        advance(len(chunk))
+    return problems
 
 
-def _report(options: Options, name: str, sent: int, problems: list[tuple[int, str]], summary: str) -> None:
+def _report(options: Options, name: str, sent: int, problems: Problems, summary: str) -> None:
     if options.as_json:
         for line, error in problems:
             output.write_json({"line": line, "error": error})
@@ -162,7 +159,7 @@ def _report(options: Options, name: str, sent: int, problems: list[tuple[int, st
     output.say(summary)
 
 
-def _runs(problems: list[tuple[int, str]]) -> Iterator[tuple[str, str]]:
+def _runs(problems: Problems) -> Iterator[tuple[str, str]]:
     """Lines that follow each other and have one error are named together."""
     for (_, error), run in groupby(enumerate(problems), lambda each: (each[1][0] - each[0], each[1][1])):
         lines = [line for _, (line, _) in run]

@@ -11,7 +11,7 @@ import click
 from flowbridge import wire
 from flowbridge.cli import output
 from flowbridge.cli.common import FAILED, Options, inspecting, place_of, shared_options
-from flowbridge.cli.event_files import EventFile
+from flowbridge.cli.event_files import name_of, read_events
 from flowbridge.cli.messages import Letter, reader_of
 from flowbridge.cli.timeline import Flow, Step, duration, findings
 from flowbridge.connectors.inspection import Inspector, Place
@@ -37,7 +37,7 @@ async def command(options: Options, wanted: str, files: tuple[IO[bytes], ...], m
     settings = options.settings()
     flow = Flow(wanted, settings)
     if files:
-        _read_files(flow, [EventFile(file) for file in files])
+        _read_files(flow, files)
     else:
         await _read_brokers(flow, settings)
     steps = flow.timeline()
@@ -53,14 +53,17 @@ async def command(options: Options, wanted: str, files: tuple[IO[bytes], ...], m
     return 0
 
 
-def _read_files(flow: Flow, files: list[EventFile]) -> None:
-    for number in range(_MAX_PASSES):
-        for file in files:
-            for line, event in file:
-                if isinstance(event, Event):
-                    flow.offer(event, None)
-                elif number == 0:
-                    output.note(f"{file.name}, line {line}: {output.safe(event)}", "yellow")
+def _read_files(flow: Flow, files: tuple[IO[bytes], ...]) -> None:
+    events = []
+    for file in files:
+        for line, event in read_events(file):
+            if isinstance(event, Event):
+                events.append(event)
+            else:
+                output.note(f"{name_of(file)}, line {line}: {output.safe(event)}", "yellow")
+    for _ in range(_MAX_PASSES):
+        for event in events:
+            flow.offer(event, None)
         if not flow.wants_more():
             return
 
@@ -93,6 +96,7 @@ async def _read_brokers(flow: Flow, settings: Settings) -> None:
                 await _read_address(flow, *source, lambda count: progress.advance(task, count))
             if not flow.wants_more():
                 return
+        output.note("the chain of causes goes on: trace its first event to see more")
 
 
 async def _read_address(
@@ -136,7 +140,7 @@ def _print(steps: list[Step]) -> None:
             ((step.number, duration(step.seconds_after(steps[0])), label, step.event.source, after), style)
         )
     output.print_table(("#", "at", "event", "source", "after"), rows)
-    output.say(f"\n#1 was at {output.clock(steps[0].event.time)}".strip(), "dim")
+    output.say(f"#1 was at {output.clock(steps[0].event.time)}", "dim")
     for text, is_trouble in findings(steps):
         output.say(text, "yellow" if is_trouble else "green")
 

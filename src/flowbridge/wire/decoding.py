@@ -70,7 +70,9 @@ def content_type_of(message: Message) -> str | None:
 
 def from_json(document: str | bytes) -> Event:
     """The event in a document of the JSON event format, or `InvalidEvent`."""
-    return _complete(*envelope.read(document.encode() if isinstance(document, str) else document))
+    return _complete(
+        *envelope.read(document.encode(errors="surrogatepass") if isinstance(document, str) else document)
+    )
 
 
 def _read_headers(
