@@ -36,7 +36,8 @@ def read_events(file: IO[bytes]) -> Iterator[Entry]:
             event, end = _event_at(text, at, in_array)
         except json.JSONDecodeError as error:
             where = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
-            yield line, InvalidEvent(f"this is not JSON: {error.msg.removesuffix(' at')} at {where}")
+            cause = f"{error.msg.removesuffix(' at')} at {where}"
+            yield line, InvalidEvent(f"this is not JSON ({cause}), and the rest was not read")
             return
         except RecursionError:
             yield line, InvalidEvent("the JSON nests deeper than 200 levels")

@@ -132,15 +132,14 @@ async def _send(
     for start in range(0, len(events), _CHUNK):
         lines, chunk = zip(*events[start : start + _CHUNK], strict=True)
         try:
-            await bridge.publish_many(chunk, channel=channel)
+            await bridge.publish_many(chunk, channel=channel, prepared=True)
         except PublishError as error:
             problems += [(lines[each.position], describe(each.error)) for each in error.failures]
             if any(is_outage(each.error) for each in error.failures):
                 return problems + [(line, "it was not tried") for line, _ in events[start + _CHUNK :]]
         except asyncio.CancelledError:
-            output.note(
-                f"stopped: {start - len(problems):,} were sent, and lines {lines[0]} to {lines[-1]} may have been"
-            )
+            sent = start - len(problems)
+            output.note(f"stopped: {sent:,} were sent, and lines {lines[0]} to {lines[-1]} may have been")
             raise
         advance(len(chunk))
     return problems

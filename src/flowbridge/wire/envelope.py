@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from flowbridge.cache import BoundedCache
 from flowbridge.errors import InvalidEvent, NotAnEvent
 from flowbridge.event import UNREAD, Event, payload
 from flowbridge.event.attributes import STANDARD, canonical, check_name, quote
@@ -17,6 +18,7 @@ CONTENT_TYPE = "application/cloudevents+json"
 # Members stay raw so that the data keeps its exact bytes: 1.10 must not become 1.1.
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _parse = msgspec.json.Decoder().decode
+_NAMES = BoundedCache(lambda member: check_name(member.lower()))
 _INT32 = range(-(2**31), 2**31)
 
 
@@ -76,7 +78,7 @@ def _attributes(members: dict[str, Raw]) -> dict[str, Any]:
         value = _parse(raw)
         if value is None:
             continue
-        name = check_name(member.lower())
+        name = _NAMES[member]
         if type(value) is not str:
             if name in STANDARD:
                 raise InvalidEvent(f"{name!r} must be a JSON string, not {quote(value)}")
