@@ -18,7 +18,9 @@ from benchmarks.stage import GROUP, staged
 from tests.sandbox import ROOT, Sandbox
 
 PAGE = ROOT / "docs" / "performance.md"
-ROUNDS = {"inputs": 3, "backlog": 1, "outbox": 3, "blocking": 3, "commands": 3}
+ROUNDS = {"backlog": 1} | dict.fromkeys(
+    ["inputs", "engines", "outbox", "blocking", "features", "commands"], 3
+)
 IMPORTS = {
     "flowbridge": "import flowbridge; flowbridge.Bridge('kafka://localhost')",
     "FastStream + SDK": "import faststream.kafka as k, cloudevents.core.bindings.kafka; k.KafkaBroker()",

@@ -150,8 +150,8 @@ def _blocking():
 def _features():
     without = {"no routes": "bridge:Flowbridge"}
     for name, side, shape in [
-        ("100 routes by type", "RoutedByType", Shape(100_000, types=100)),
-        ("100 routes by globs, all keys different", "RoutedByKey", Shape(100_000, keys=100_000)),
+        ("100 routes by type", "RoutedByType", Shape(50_000, types=100)),
+        ("100 routes by globs, all keys different", "RoutedByKey", Shape(50_000, keys=50_000)),
     ]:
         yield Scenario(
             "features",
@@ -166,7 +166,7 @@ def _features():
         "model_validate_json on the body alone": "features:ValidatedByHand",
         "untyped, plus model_validate_json": "features:ParsedThenValidated",
     }
-    for name, shape in {"360 bytes": Shape(100_000), "16 KB": Shape(2500, padding=16_000)}.items():
+    for name, shape in {"360 bytes": Shape(50_000), "16 KB": Shape(2500, padding=16_000)}.items():
         yield Scenario(
             "features", f"typed handler, {name}", "kafka", "consume", shape, peers, ours="features:Typed"
         )
@@ -181,7 +181,7 @@ def _features():
             f"spans and metrics, {label}",
             "kafka",
             job,
-            Shape(40_000),
+            Shape(20_000),
             peers,
             ours="features:Traced",
         )

@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
+from enum import Enum
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -36,6 +37,10 @@ SCHEMA = {
     ],
 }
 DATA = {"note": "☃", "total": Decimal("249.90"), "placed": datetime(2026, 1, 1, tzinfo=UTC)}
+
+
+class Note(Enum):
+    SNOW = "☃"
 
 
 class Order(BaseModel):
@@ -75,7 +80,7 @@ async def test_the_bytes_agree_both_ways_with_confluents(site, mode, registry, c
         typed.append(event.data)
 
     async with bridge:
-        await bridge.publish_many([event(DATA), event(Order(**DATA)), event(framed)])
+        await bridge.publish_many([event(DATA | {"note": Note.SNOW}), event(Order(**DATA)), event(framed)])
         await until(lambda: len(typed) == 3)
     assert [(each.body, each.data) for each in received] == [(framed, DATA)] * 3
     assert typed == [Order(**DATA)] * 3
@@ -140,6 +145,7 @@ async def test_bytes_that_cannot_be_read_are_dead_lettered_with_the_cause(regist
     bridge.subscribe(lambda event: event.data)
     cases = {
         b"\x01" + framed[1:]: "does not start with a zero",
+        b"\0\xff\xff\xff\xff": "does not start with a zero and a schema id",
         framed[:-1]: "not the Avro that its schema says",
         framed + b"x": "longer than",
         b"\0\x7f\0\0\0": "does not know the id",
@@ -157,6 +163,7 @@ async def test_bytes_that_cannot_be_read_are_dead_lettered_with_the_cause(regist
         (event(DATA | {"note": ["secret"]}), "see the field com.acme.Order.note"),
         (event(DATA | {"extra": "secret"}), "a field that the schema lacks"),
         (event({"note": "secret"}), "see the field com.acme.Order.total"),
+        (event(DATA | {"placed": 12.99}), "see the field com.acme.Order.placed"),
         (event(DATA, type="other"), "has no Avro schema"),
     ],
 )

@@ -67,7 +67,9 @@ async def test_faststream_runs_the_bridge_and_its_own_subscriber_gets_an_event(r
     async def handle(event: Event):
         received.append(event)
 
-    attach(app := kind(broker, logger=None), bridge)
+    app, at_shutdown = kind(broker, logger=None), []
+    app.on_shutdown(lambda: at_shutdown.append(bridge.health().running))
+    attach(app, bridge)
     await app.start()
     try:
         await bridge.publish(sent)
@@ -76,4 +78,4 @@ async def test_faststream_runs_the_bridge_and_its_own_subscriber_gets_an_event(r
             assert await statuses(app) == [200, 200]
     finally:
         await app.stop()
-    assert (set(received), received[0].data, bridge.health().running) == ({sent}, 0, False)
+    assert (set(received), received[0].data, at_shutdown) == ({sent}, 0, [False])

@@ -2,6 +2,8 @@ import asyncio
 import contextvars
 import threading
 import time
+from datetime import datetime
+from uuid import UUID
 
 import pytest
 
@@ -113,7 +115,10 @@ async def test_retries_end_in_a_dead_letter_that_says_why(harness):
     (letter,) = harness.dead_letters()
     assert seen == [3] * 5
     assert (letter.event, letter.message.key) == (sent, b"o-1")
-    assert {name: value for name, value in letter.message.headers if name.startswith("dead")} == {
+    added = {name: value for name, value in letter.message.headers if name.startswith("dead")}
+    assert UUID(added.pop("dead-letter-id"))
+    assert datetime.fromisoformat(added.pop("dead-letter-time")) >= sent.time
+    assert added == {
         "dead-letter-reason": "no such order",
         "dead-letter-exception-class-name": "ValueError",
         "dead-letter-cause": "'o-1'",

@@ -116,12 +116,12 @@ async def test_forwarding_keeps_bytes_key_and_order(url_of, near, far):
 async def test_a_record_key_that_no_attribute_holds_is_forwarded(kafka, url_of, far):
     target, [event] = Site(url_of(far)), numbered(1, keys=1)
     message = wire.encode(event)
-    message.key = b"customer-7"
+    message.key = b"\0\0\0\xff"
     await kafka.send(message)
     async with forwarder(kafka, target), target.reading() as inbox:
         await until(lambda: inbox.deliveries)
     [delivery] = inbox.deliveries
-    assert (delivery.key or wire.key_of(wire.decode(delivery))) == b"customer-7"
+    assert (delivery.key, wire.decode(delivery)) == (message.key, event)
 
 
 async def test_a_forward_waits_for_the_far_side_and_dead_letters_nothing(sandboxes):

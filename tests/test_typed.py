@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
-from uuid import UUID
+from typing import Annotated, Literal
+from uuid import UUID, uuid4
 
 import pytest
 from confluent_kafka.schema_registry import SchemaRegistryClient
@@ -13,7 +14,7 @@ from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import SerializationContext
 from google.protobuf.descriptor_pb2 import DescriptorProto
 from google.protobuf.source_context_pb2 import SourceContext
-from pydantic import BaseModel
+from pydantic import BaseModel, Discriminator, Field
 
 from flowbridge import Bridge, Event, InvalidEvent, wire
 from flowbridge.testing import Harness
@@ -151,6 +152,35 @@ def test_protobuf_in_confluents_framing_is_read(message):
 def test_bytes_that_are_no_protobuf_are_invalid(body):
     with pytest.raises(InvalidEvent, match="does not fit SourceContext"):
         event(body).as_type(SourceContext)
+
+
+def test_a_long_decimal_is_exact():
+    body = b'{"sku": "%s", "price": 12345678901234567.89}' % str(UUID(int=1)).encode()
+    assert str(event(body, datacontenttype=JSON).as_type(Line).data.price) == "12345678901234567.89"
+
+
+def test_a_default_that_differs_each_time_is_no_change():
+    class Stamped(BaseModel):
+        total: int
+        id: UUID = Field(default_factory=uuid4)
+
+    typed = event({"total": 1, "unknown": 2}).as_type(Stamped)
+    assert typed.body == b'{"total":1,"unknown":2}'
+    typed.data.total = 3
+    assert typed.body.startswith(b'{"total":3,"id"')
+
+
+def test_no_value_is_named_in_an_error():
+    class Card(BaseModel):
+        kind: Literal["card"]
+
+    class Cash(BaseModel):
+        kind: Literal["cash"]
+
+    for kind in (Annotated[Card | Cash, Discriminator("kind")], DescriptorProto.ExtensionRange):
+        with pytest.raises(InvalidEvent, match=r"tag|'start'") as raised:
+            event({"kind": "secret", "start": "secret"}).as_type(kind)
+        assert "secret" not in str(raised.value)
 
 
 def test_type_checkers_know_the_data(tmp_path):

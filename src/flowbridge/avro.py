@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from enum import Enum
 from functools import partial
 from io import BytesIO
 from os import PathLike
@@ -12,6 +13,7 @@ from typing import Any
 
 import fastavro
 from confluent_kafka.schema_registry import AsyncSchemaRegistryClient, Schema, SchemaRegistryError
+from fastavro.validation import ValidationError
 from pydantic import TypeAdapter
 
 from flowbridge.bridge import Bridge
@@ -87,17 +89,22 @@ class Avro:
             )
         buffer = BytesIO()
         buffer.write(self._heads[event.type])
-        schema, data = self._schemas[event.type][1], _to_plain(event.data, by_alias=True)
+        schema, data = self._schemas[event.type][1], _without_enums(_to_plain(event.data, by_alias=True))
+        # fastavro's own texts hold the data, and this one is logged.
         try:
+            fastavro.validate(data, schema)  # the writer alone would make 12 of 12.99, and True of "false"
             fastavro.schemaless_writer(buffer, schema, data, strict_allow_default=True)
-        except (ValueError, TypeError, OverflowError, AttributeError, RecursionError) as error:
+        except ValidationError as error:
             raise InvalidEvent(
-                f"the data does not fit its Avro schema: {_misfit(data, schema, error)}"
+                f"the data does not fit its Avro schema: see the field {error.errors[0].field}"
             ) from None
+        except (ValueError, TypeError, OverflowError, AttributeError, RecursionError):
+            cause = "it has a field that the schema lacks, or a value that is out of range"
+            raise InvalidEvent(f"the data does not fit its Avro schema: {cause}") from None
         return buffer.getvalue()
 
     async def reader(self, body: bytes) -> Reader:
-        if len(body) < _HEAD or body[0]:
+        if len(body) < _HEAD or body[0] or body[1] > 127:
             raise InvalidEvent("the Avro data does not start with a zero and a schema id")
         schema_id = int.from_bytes(body[1:_HEAD])
         if schema_id not in self._readers:
@@ -148,15 +155,12 @@ def _load_schema(type_: str, schema: Mapping[str, Any] | str | PathLike[str]) ->
     return text, parsed
 
 
-def _misfit(data: Any, schema: Any, error: Exception) -> str:
-    """fastavro's own texts hold the data, and this one is logged."""
-    try:
-        fastavro.validate(data, schema)
-    except fastavro.validation.ValidationError as invalid:
-        return f"see the field {invalid.errors[0].field}"
-    except Exception:
-        return type(error).__name__
-    return "it has a field that the schema lacks, or a value that is out of range"
+def _without_enums(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _without_enums(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_without_enums(each) for each in data]
+    return data.value if isinstance(data, Enum) else data
 
 
 def _read(schema: Any, body: bytes | None) -> Any:

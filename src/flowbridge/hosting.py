@@ -16,8 +16,14 @@ def attach(app: Any, bridge: Bridge, *, liveness: str = "/livez", readiness: str
     """Starts the bridge after the application's own start-up, and stops it before its shutdown."""
     probes = {liveness: Probe(bridge, ready=False), readiness: Probe(bridge, ready=True)}
     if hasattr(app, "after_startup"):
+        own_stop = app.stop
+
+        async def stop() -> None:  # a hook would come after those that the application has already
+            await bridge.stop()
+            await own_stop()
+
         app.after_startup(bridge.start)
-        app.on_shutdown(bridge.stop)
+        app.stop = stop
         for path, probe in (
             probes.items() if hasattr(app, "mount") else ()
         ):  # not every FastStream app has HTTP

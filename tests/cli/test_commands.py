@@ -1,5 +1,6 @@
 """Each command as a process, on real brokers."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -7,10 +8,12 @@ import sys
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
+import aio_pika
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from flowbridge import DoNotRetry, Event, wire
+from flowbridge.connectors.inspection import Place
 from flowbridge.testing.contract import Site, assert_in_order_by_key, collect, numbered, numbers
 from tests.process import wait_until
 
@@ -184,6 +187,48 @@ def test_a_replay_that_is_killed_loses_nothing(cli):
     received = collect(repaired)
     with repaired.blocking:
         wait_until(lambda: set(numbers(list(received))) == set(range(1500)))
+
+
+def test_a_plain_message_has_one_id_in_the_handler_the_list_and_the_replay(cli):
+    cli.configure('plain = { type = "t", source = "/s" }')
+    bridge, ids = cli.site.bridge(mode="plain", plain={"type": "t", "source": "/s"}), []
+
+    @bridge.on()
+    async def fail(event):
+        ids.append(event.id)
+        raise DoNotRetry
+
+    with bridge.blocking:
+        tail = cli.start_until("watching", "tail", "flow-in", "--json", "-n", 1)
+        bridge.blocking.publish_many(numbered(1, keys=1))
+        wait_until(lambda: bridge.blocking.health().incoming["flow-in"].dead_lettered)
+        cli("dlq", "replay", ids[0])
+        wait_until(lambda: len(ids) == 2)
+    assert ids == [json.loads(tail.stdout.readline())["id"]] * 2
+
+
+async def test_looking_at_dead_letters_neither_shuffles_nor_discards_them(amqp):
+    place = Place(amqp.address, "first", f"{amqp.address}.first.dlq")
+    async with await aio_pika.connect(amqp.url) as connection:  # with the default limit of 20 deliveries
+        await (await connection.channel()).declare_queue(
+            place.dead_letter, durable=True, arguments={"x-queue-type": "quorum"}
+        )
+    await asyncio.to_thread(fail_all, amqp, numbered(50, keys=1))
+    async with amqp.connector() as connector:
+        for _ in range(25):
+            async with asyncio.timeout(30):
+                while (await connector.inspector().state(place)).dead_letters < 50:
+                    await asyncio.sleep(0.01)
+            async with connector.inspector().dead_letters(place) as box:
+                assert [wire.decode(each).data async for batch in box.read() for each in batch] == list(
+                    range(50)
+                )
+
+
+def test_a_module_that_would_ignore_the_settings_file_is_refused(cli_for):
+    cli = cli_for()
+    (cli.folder / "own.py").write_text("from flowbridge import Bridge\nbridge = Bridge(service='other')")
+    assert "sets 'service' itself" in cli("run", "own:bridge", code=2)
 
 
 def test_trace_says_where_a_flow_stopped(cli):

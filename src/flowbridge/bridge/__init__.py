@@ -100,9 +100,8 @@ class Bridge:
     def add_decorator(self, decorator: D) -> D:
         """Passes every outgoing event through a function, after correlation and before routing."""
         decorators = self._extensions.decorators
-        decorators.insert(
-            len(decorators) - bool(self._extensions.codecs.by_pattern), decorator
-        )  # codecs go last
+        has_codecs = bool(self._extensions.codecs.by_pattern)
+        decorators.insert(-1 if has_codecs else len(decorators), decorator)  # the data is encoded last
         return decorator
 
     def add_route(self, predicate: Predicate, channel: str | Iterable[str]) -> None:

@@ -25,5 +25,5 @@ def main() -> None:
     """Checks, feeds, watches and repairs the channels of a flowbridge service.
 
     The exit code is 0 for success, 1 if a broker failed or nothing was found, 2 for wrong settings, arguments
-    or input, and 130 after Ctrl-C.
+    or input, and 130 or 141 after Ctrl-C or a closed pipe.
     """

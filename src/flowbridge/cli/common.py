@@ -18,7 +18,7 @@ from flowbridge.connectors.link import Link, make_connector
 from flowbridge.errors import FlowbridgeError, InvalidEvent, SettingsError, describe, suggest
 from flowbridge.settings import Channel, Incoming, Settings
 
-FAILED, WRONG_INPUT, INTERRUPTED = 1, 2, 130
+FAILED, WRONG_INPUT, INTERRUPTED, CUT_OFF = 1, 2, 130, 141
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def shared_options(function: Callable[..., Coroutine[Any, Any, int | None]]) -> 
             code = INTERRUPTED
         except BrokenPipeError:  # as with `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            code = 0
+            code = CUT_OFF
         sys.exit(code)
 
     return callback

@@ -156,9 +156,12 @@ class _Listing:
             self._rows += map(_summary, letters[: _MAX_ROWS - len(self._rows)])
 
     def end(self, summary: str) -> None:
-        columns = ("id", "type", "time", "attempts", "error", "reason")
+        columns = ("id", "type", "failed_at", "attempts", "error", "reason")
         if self._rows:
-            output.print_table(columns, [([row[column] for column in columns], "") for row in self._rows])
+            output.print_table(
+                [each.replace("_", " ") for each in columns],
+                [([row[column] for column in columns], "") for row in self._rows],
+            )
         if not self._as_json:
             output.say(summary + f"; --json lists those past {_MAX_ROWS}" * (self.count > _MAX_ROWS))
 
@@ -169,7 +172,7 @@ def _summary(letter: Letter) -> dict[str, Any]:
         "id": letter.id,
         "type": event and event.type,
         "source": event and event.source,
-        "time": event and event.time and output.clock(event.time),
+        "failed_at": facts.get("time"),
         "attempts": facts.get("attempts"),
         "error": facts.get("exception-class-name", "").rpartition(".")[2] or None,
         "reason": facts.get("reason"),

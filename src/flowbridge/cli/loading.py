@@ -3,13 +3,14 @@
 import os
 import sys
 from importlib import import_module
+from inspect import isfunction
 from operator import attrgetter
 from pathlib import Path
 
 from flowbridge.bridge import Bridge
 from flowbridge.cli.common import Options
 from flowbridge.errors import SettingsError
-from flowbridge.settings.sources import FILE_VARIABLE
+from flowbridge.settings.sources import FILE_VARIABLE, merge
 
 
 def load_bridge(target: str | None, options: Options) -> Bridge:
@@ -33,13 +34,16 @@ def load_bridge(target: str | None, options: Options) -> Bridge:
         found = attrgetter(name or "bridge")(imported)
     except AttributeError:
         raise SettingsError(f"the module {module!r} has no {name or 'bridge'!r}") from None
-    bridge = found() if callable(found) else found
+    bridge = found() if isfunction(found) else found
     if not isinstance(bridge, Bridge):
         raise SettingsError(
             f"{target!r} is a {type(bridge).__name__}, not a Bridge or a function that makes one"
         )
-    if options.config and bridge.settings.url != options.settings().url:
-        raise SettingsError(
-            f"{target!r} names its own broker or file, so --config would not apply: use `Bridge()`"
-        )
+    wanted = options.settings().model_dump(exclude_unset=True) if options.config else {}
+    actual = bridge.settings.model_dump()
+    for key, value in merge(actual, wanted).items():
+        if value != actual[key]:
+            raise SettingsError(
+                f"{target!r} sets {key!r} itself, so --config would not apply: use `Bridge()`"
+            )
     return bridge

@@ -1,7 +1,7 @@
 """What a connector may offer the command line, beyond moving messages. Nothing here joins a group."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -27,11 +27,16 @@ class State:
     dead_letters: int | None = None
 
 
-class DeadLetterBox(Protocol):
-    def read(self) -> AsyncIterator[Sequence[Message]]:
-        """The letters that were there when the box was opened, and were not replayed. They stay there."""
+class Seen(Message, gc=False, kw_only=True):
+    origin: Mapping[str, str]
+    """What `Delivery.origin` would give."""
 
-    async def replay(self, letters: Sequence[Message], originals: Sequence[Message]) -> None:
+
+class DeadLetterBox(Protocol):
+    def read(self) -> AsyncIterator[Sequence[Seen]]:
+        """The letters that were there when the box was opened, and were not replayed, oldest first."""
+
+    async def replay(self, letters: Sequence[Seen], originals: Sequence[Message]) -> None:
         """Gives each letter's original to the group alone. A letter goes only once that is confirmed."""
 
 
@@ -43,7 +48,7 @@ class Inspector(Protocol):
 
     def watch(
         self, place: Place, *, from_start: bool, follow: bool, shared: bool, tell: Callable[[str], None]
-    ) -> AsyncGenerator[Sequence[Message], None]:
+    ) -> AsyncGenerator[Sequence[Seen], None]:
         """Copies of the address's messages, after an empty batch that says it is ready.
 
         `shared` is the user's word that some other consumer gets them all. `tell` takes notes for the user.

@@ -140,10 +140,9 @@ class Event(CloudEvent, Generic[T]):
         data = self._data
         if self._body is None:
             return None if data is None or data is UNREAD else payload.dump(data, self.content_type)
-        if isinstance(data, (dict, list)) or (self._reader is not None and data is not UNREAD):
-            received = self._read()
-            if data != received or repr(data) != repr(received):  # also as text, since 1 == True == 1.0
-                return payload.dump(data, self.content_type)
+        may_change = isinstance(data, (dict, list)) or (self._reader is not None and data is not UNREAD)
+        if may_change and typed.has_changed(data, self._read):
+            return payload.dump(data, self.content_type)
         return self._body
 
     @property

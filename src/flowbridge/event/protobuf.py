@@ -1,5 +1,6 @@
 """Protobuf payloads. The library is imported only once a user's message class has shown that it is there."""
 
+import re
 from typing import Any
 
 from flowbridge.errors import InvalidEvent
@@ -32,7 +33,10 @@ def load(kind: Any, body: bytes, form: str) -> Any:
             return json_format.Parse(body.decode("utf-8-sig"), kind(), ignore_unknown_fields=True)
         return kind.FromString(_without_framing(body))
     except (DecodeError, json_format.ParseError, ValueError) as error:
-        raise InvalidEvent(f"the data does not fit {kind.__name__}: {str(error)[:200]}") from None
+        field = re.match(r"Failed to parse (\w+) field", str(error))  # the rest of the text may hold data
+        raise InvalidEvent(
+            f"the data does not fit {kind.__name__}" + (f": see {field[1]!r}" if field else "")
+        ) from None
 
 
 def _without_framing(body: bytes) -> bytes:

@@ -1,8 +1,11 @@
 """Sends what could not be handled to the dead-letter address, as it came, with the reason."""
 
+from datetime import UTC, datetime
+
 from flowbridge.connectors import Delivery
 from flowbridge.connectors.link import Link
 from flowbridge.errors import MessageRefused
+from flowbridge.inbound.message_ids import message_id
 from flowbridge.outbound.outlet import Outlet
 from flowbridge.settings import Incoming
 from flowbridge.wire import Message
@@ -26,6 +29,8 @@ class DeadLetters:
             "reason": _text(error),
             "exception-class-name": _class_name(error),
             "attempts": str(attempts),
+            "time": datetime.now(UTC).isoformat(timespec="microseconds"),
+            "id": message_id(delivery, self._place["topic"], delivery.origin()),
         }
         if error.__cause__ is not None:
             facts |= {"cause": _text(error.__cause__), "cause-class-name": _class_name(error.__cause__)}

@@ -2,21 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from hashlib import blake2b
-from uuid import UUID
-
-from msgspec import msgpack
 
 from flowbridge import wire
 from flowbridge.connectors import Delivery
 from flowbridge.errors import InvalidEvent, NotAnEvent, describe, too_large
 from flowbridge.event import Event
+from flowbridge.inbound.message_ids import message_id
 from flowbridge.outbound.router import stray
 from flowbridge.patterns import masks
 from flowbridge.settings import Incoming, Plain
 from flowbridge.spi import Wrapper
-
-_pack = msgpack.Encoder(enc_hook=repr).encode
 
 
 def reader_for(channel: str, settings: Incoming, wrapper: Wrapper | None) -> Callable[[Delivery], Event]:
@@ -41,12 +36,8 @@ def reader_for(channel: str, settings: Incoming, wrapper: Wrapper | None) -> Cal
 
 
 def _wrapped(wrap: Wrapper, delivery: Delivery, address: str) -> Event:
-    # Brokers add `x-` headers to a message that they deliver again.
-    headers = [header for header in delivery.headers if not header[0].startswith("x-")]
-    facts = [address, delivery.origin(), delivery.key, headers, delivery.body]
-    event_id = str(UUID(bytes=blake2b(_pack(facts), digest_size=16).digest()))
     try:
-        return Event.of(wrap(delivery, event_id))
+        return Event.of(wrap(delivery, message_id(delivery, address, delivery.origin())))
     except InvalidEvent:
         raise
     except Exception as error:

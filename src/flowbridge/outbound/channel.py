@@ -1,6 +1,7 @@
 """An outgoing channel: the broker's address and users' own publishers."""
 
 import asyncio
+from base64 import b64encode
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -54,14 +55,14 @@ class OutgoingChannel:
 
     def encode(self, event: Event, key: bytes | None = None) -> tuple[wire.Message, int]:
         """The message and its size. `key` takes the place of the event's own."""
-        if key and not self._binding.has_keys and key != wire.key_of(event, self._instance_attribute):
-            event = event.replace(partitionkey=key.decode(errors="backslashreplace"))
         if self._mode == "plain":
-            message = self._format(event)
+            message, implied = self._format(event), None
         else:
             message = wire.encode(event, self._mode, self._binding, self._instance_attribute)
-        if key is not None:
-            message.key = key
+            implied = message.key
+        message.key = key or message.key
+        if message.key and message.key != implied and (header := self._binding.key_header):
+            message.headers = [*message.headers, (header, b64encode(message.key).decode())]
         try:
             size = message.weigh()
         except UnicodeEncodeError:

@@ -34,7 +34,8 @@ class Binding(Struct, frozen=True):
     """Whether header values are bytes, not strings."""
     content_type_header: str | None = None
     """Where the content type goes, if the transport has no field for it."""
-    has_keys: bool = True
+    key_header: str | None = None
+    """Where a key that no attribute gives goes, in Base64, if the transport has no field for it."""
 
     def header(self, name: str, text: str) -> tuple[str, str | bytes]:
         return name, text.encode() if self.binary_headers else text
@@ -55,4 +56,4 @@ class Binding(Struct, frozen=True):
 
 
 KAFKA = Binding("ce_", binary_headers=True, content_type_header="content-type")
-AMQP = Binding("cloudEvents:", has_keys=False)
+AMQP = Binding("cloudEvents:", key_header="flowbridge-key")

@@ -1,10 +1,12 @@
 """Turns what RabbitMQ delivers into messages, and finished messages into acknowledgements."""
 
+from base64 import b64decode
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from flowbridge.connectors.protocol import Delivery
 from flowbridge.connectors.window import Window
+from flowbridge.wire import AMQP
 
 _AMQP_VALUE = b"\x00\x53\x77"
 _DATA = b"\x00\x53\x75"
@@ -16,9 +18,21 @@ class AmqpDelivery(Delivery, gc=False, kw_only=True):
     properties: Any
 
     def origin(self) -> Mapping[str, str]:
-        kept = ("message_id", "correlation_id", "content_encoding", "reply_to")
-        origin = {name.replace("_", "-"): getattr(self.properties, name) for name in kept}
-        return {name: value for name, value in {"routing-key": self.event_type, **origin}.items() if value}
+        return origin_of(self.properties, self.event_type)
+
+
+def origin_of(properties: Any, routing_key: str | None) -> dict[str, str]:
+    kept = ("message_id", "correlation_id", "content_encoding", "reply_to")
+    origin = {name.replace("_", "-"): getattr(properties, name) for name in kept}
+    return {name: value for name, value in {"routing-key": routing_key, **origin}.items() if value}
+
+
+def key_in(headers: Mapping[str, Any] | None) -> bytes | None:
+    text = headers.get(str(AMQP.key_header)) if headers else None
+    try:
+        return None if text is None else b64decode(text)
+    except (ValueError, TypeError):
+        return None
 
 
 class Acknowledgements(Window):

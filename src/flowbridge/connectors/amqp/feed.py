@@ -9,7 +9,7 @@ from typing import Any
 import aiormq
 
 from flowbridge.connectors.amqp.connection import Connection, lost_as_error
-from flowbridge.connectors.amqp.deliveries import Acknowledgements, AmqpDelivery, body_of
+from flowbridge.connectors.amqp.deliveries import Acknowledgements, AmqpDelivery, body_of, key_in
 from flowbridge.connectors.amqp.topology import Topology
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.errors import BrokerError
@@ -140,7 +140,7 @@ class AmqpFeed:
             list(properties.headers.items()) if properties.headers else (),
             body_of(message),
             properties.content_type,
-            None,
+            key_in(properties.headers),
             message.delivery.routing_key,
             window=self._window,
             position=tag,

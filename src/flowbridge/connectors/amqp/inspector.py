@@ -7,26 +7,28 @@ from functools import partial
 from typing import Any
 
 import aiormq
+from msgspec.structs import replace
 
 from flowbridge.connectors.amqp.connection import Connection, lost_as_error
-from flowbridge.connectors.amqp.deliveries import body_of
+from flowbridge.connectors.amqp.deliveries import body_of, key_in, origin_of
 from flowbridge.connectors.amqp.options import AmqpOptions
 from flowbridge.connectors.amqp.sender import DeadLetterSender
 from flowbridge.connectors.amqp.topology import Topology
-from flowbridge.connectors.inspection import Place, State, until_created
+from flowbridge.connectors.inspection import Place, Seen, State, until_created
 from flowbridge.errors import BrokerError, describe
 from flowbridge.settings import MIB, BrokerUrl
 from flowbridge.wire import Message
 
 _BATCH = 200
 _POLL = 0.1
+_DELIVERIES, _MAX_LOOKS = "x-delivery-count", 8
 _WATCH_QUEUE: dict[str, Any] = {
     "x-max-length-bytes": 256 * MIB,
     "x-queue-type": "classic",
 }  # a slow reader only misses some
 
 
-class Taken(Message, gc=False, kw_only=True):
+class Taken(Seen, gc=False, kw_only=True):
     tag: int
 
 
@@ -56,7 +58,7 @@ class AmqpInspector:
 
     async def watch(
         self, place: Place, *, from_start: bool, follow: bool, shared: bool, tell: Callable[[str], None]
-    ) -> AsyncGenerator[Sequence[Message], None]:
+    ) -> AsyncGenerator[Sequence[Seen], None]:
         async with self._connected(place) as (connection, topology):
             await until_created(partial(topology.has_exchange, place.address), place.address, tell)
             channel, arrived = await connection.channel(), asyncio.Queue[Any]()
@@ -99,8 +101,11 @@ class AmqpInspector:
     async def dead_letters(self, place: Place) -> AsyncIterator["_Box"]:
         async with self._connected(place) as (connection, topology):
             box = _Box(connection, await connection.channel(), topology, place)
-            yield box
-            await box.settle()
+            try:
+                yield box
+            finally:
+                with suppress(aiormq.AMQPError, aiormq.ChannelInvalidStateError):
+                    await box.settle()
 
 
 class _Box:
@@ -114,37 +119,59 @@ class _Box:
         self._topology = topology
         self._queue = str(place.dead_letter)
         self._target = topology.queue_of(str(place.group))
-        self._sender: DeadLetterSender | None = None
+        self._confirming: aiormq.Channel | None = None
+        self._held: dict[int, Taken] = {}
 
-    async def read(self) -> AsyncIterator[Sequence[Message]]:
+    async def read(self) -> AsyncIterator[Sequence[Seen]]:
         # Counted first, as a replayed event that fails again comes back to this queue.
-        left = await self._topology.length_of(self._queue) or 0
-        while left:
-            taken = [await self._channel.basic_get(self._queue) for _ in range(min(left, _BATCH))]
-            letters = [_message(each) for each in taken if isinstance(each.delivery, aiormq.spec.Basic.GetOk)]
-            left = left - len(taken) if len(letters) == len(taken) else 0
-            yield letters
+        for _ in range(await self._topology.length_of(self._queue) or 0):
+            taken = await self._channel.basic_get(self._queue)
+            if not isinstance(taken.delivery, aiormq.spec.Basic.GetOk):
+                break
+            letter = _message(taken)
+            self._held[letter.tag] = letter
+        # A quorum queue does not keep the order of what goes back to it.
+        letters = sorted(
+            self._held.values(), key=lambda each: str(dict(each.headers).get("dead-letter-time"))
+        )
+        for start in range(0, len(letters), _BATCH):
+            yield letters[start : start + _BATCH]
 
     async def replay(self, letters: Sequence[Any], originals: Sequence[Message]) -> None:
-        if self._sender is None:
-            channel = await self._connection.channel(confirms=True)
-            self._sender = DeadLetterSender(self._connection, channel, self._target)
-        failures = await self._sender.send(originals)
+        await self._move(letters, originals, self._target)
+
+    async def _move(self, letters: Sequence[Taken], messages: Sequence[Message], queue: str) -> None:
+        self._confirming = self._confirming or await self._connection.channel(confirms=True)
+        failures = await DeadLetterSender(self._connection, self._confirming, queue).send(messages)
         with lost_as_error():
             for index, letter in enumerate(letters):
                 if index not in failures:
-                    await self._channel.basic_ack(letter.tag)
+                    await self._channel.basic_ack(self._held.pop(letter.tag).tag)
         for error in failures.values():
-            raise BrokerError(f"cannot replay to {self._target!r}: {describe(error)}") from error
+            raise BrokerError(f"cannot send to {queue!r}: {describe(error)}") from error
 
     async def settle(self) -> None:
-        """Two calls that wait for the queue make the broker pass on the acknowledgements that it holds."""
-        for _ in range(2 if self._sender else 0):
+        # Each look is a delivery, and a queue that others made discards a message after twenty.
+        worn = [each for each in self._held.values() if dict(each.headers).get(_DELIVERIES, 0) >= _MAX_LOOKS]
+        if worn:
+            renewed = [
+                replace(each, headers=[pair for pair in each.headers if pair[0] != _DELIVERIES])
+                for each in worn
+            ]
+            await self._move(worn, renewed, self._queue)
+        # Two calls that wait for the queue make the broker pass on the acknowledgements that it holds.
+        for _ in range(2 if self._confirming else 0):
             await self._channel.basic_get(self._queue)
         await self._channel.close()
 
 
 def _message(message: Any) -> Taken:
-    properties = message.header.properties
-    headers = list((properties.headers or {}).items())
-    return Taken(headers, body_of(message), properties.content_type, tag=message.delivery.delivery_tag)
+    properties, delivery = message.header.properties, message.delivery
+    return Taken(
+        list((properties.headers or {}).items()),
+        body_of(message),
+        properties.content_type,
+        key_in(properties.headers),
+        origin=origin_of(properties, delivery.routing_key),
+        tag=delivery.delivery_tag,
+    )

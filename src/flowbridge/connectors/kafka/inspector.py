@@ -13,7 +13,7 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from msgspec.structs import replace
 
-from flowbridge.connectors.inspection import Place, State, until_created
+from flowbridge.connectors.inspection import Place, Seen, State, until_created
 from flowbridge.connectors.kafka.cluster import Cluster, replay_topic, starting, stop
 from flowbridge.connectors.kafka.sender import KafkaSender
 from flowbridge.errors import BrokerError, describe
@@ -25,8 +25,8 @@ _POLL_MS = 200
 _MAX_IDLE_POLLS = 150
 
 
-class Record(Message, gc=False, kw_only=True):
-    place: tuple[str, int, int, int]  # topic, partition, offset and time, as a topic can be made anew
+class Record(Seen, gc=False, kw_only=True):
+    timestamp: int
 
 
 class KafkaInspector:
@@ -124,7 +124,7 @@ class _Box:
         self._replays = replay_topic(place.address, str(place.group))
         self._sender: KafkaSender | None = None
 
-    async def read(self) -> AsyncIterator[Sequence[Message]]:
+    async def read(self) -> AsyncIterator[Sequence[Seen]]:
         replayed = set()
         async for records in self._inspector.history(self._replays):
             replayed |= {dict(record.headers).get(_REPLAY_OF) for record in records}
@@ -148,9 +148,10 @@ class _Box:
 
 
 def _message(record: Any) -> Record:
-    place = record.topic, record.partition, record.offset, record.timestamp
-    return Record(record.headers, record.value, None, record.key, place=place)
+    origin = {"partition": str(record.partition), "offset": str(record.offset)}
+    return Record(record.headers, record.value, None, record.key, origin=origin, timestamp=record.timestamp)
 
 
 def _mark(record: Record) -> bytes:
-    return ":".join(map(str, record.place)).encode()
+    """With its time, as a topic can be made anew."""
+    return f"{record.origin['partition']}:{record.origin['offset']}:{record.timestamp}".encode()
