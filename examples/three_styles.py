@@ -111,6 +111,8 @@ async def main(directory: str) -> None:
                 assert event.id == first.id, f"{event.source} acted twice"
                 if event is first:
                     print(f"{event.source:<18} {event.type:<30} {event.data or ''}", flush=True)
+        while await asyncio.to_thread(DBOS.list_workflows, status="PENDING"):  # it has its end to report
+            await asyncio.sleep(0.05)
     by_route, by_workflow = (reactions[TRIAGED, source].data for source in ("/route", "/workflows/triage"))
     assert by_route == by_workflow == {"risk": "high", "decision": "review"}
     print(f"order {order} was paid, shipped and announced once; the route and the workflow agree")
@@ -119,4 +121,4 @@ async def main(directory: str) -> None:
 if __name__ == "__main__":
     with TemporaryDirectory() as directory:
         asyncio.run(main(directory))
-        DBOS.destroy(workflow_completion_timeout_sec=5)
+        DBOS.destroy()

@@ -133,7 +133,9 @@ def main(directory: Path) -> None:
             )
             bridge.blocking.publish(requested, channel="flow-in")
         entries = follow(store, trips)
-    DBOS.destroy(workflow_completion_timeout_sec=5)
+        for name in trips:  # each has its end to report, and needs the bridge for it
+            DBOS.retrieve_workflow(f"trip:{name}").get_result(polling_interval_sec=0.05)
+    DBOS.destroy()
     assert entries == EXPECTED, entries
     print("one trip is confirmed; in the other two, each booking was undone once, in reverse order")
 

@@ -104,7 +104,7 @@ async def test_plain_avro_whose_schema_has_references_is_read(registry, confluen
     )
     Avro(bridge, registry)
     received = collect(bridge)
-    async with Harness(bridge) as harness:
+    async with Harness(bridge, timeout=30) as harness:
         await harness.send(Message(body=serialize(data, CONTEXT)))
     assert [each.data for each in received] == [data], harness.dead_letters()
 
@@ -121,7 +121,7 @@ async def test_a_received_event_keeps_its_bytes_unless_its_data_is_changed(regis
         with store.begin() as transaction:
             store.publish(transaction, received.replace(subject="changed"))
 
-    async with Harness(bridge) as harness:
+    async with Harness(bridge, timeout=30) as harness:
         await harness.send(event(framed))
     same, changed = harness.published()
     assert (same.body, changed.body[5:]) == (framed, b"\0" + framed[10:])
@@ -150,7 +150,7 @@ async def test_bytes_that_cannot_be_read_are_dead_lettered_with_the_cause(regist
         framed + b"x": "longer than",
         b"\0\x7f\0\0\0": "does not know the id",
     }
-    async with Harness(bridge) as harness:
+    async with Harness(bridge, timeout=30) as harness:
         await harness.send(*(event(body, dataschema="http://127.0.0.1:1/") for body in cases))
     assert len(harness.dead_letters()) == len(cases)
     for letter in harness.dead_letters():

@@ -158,6 +158,5 @@ async def test_routes_and_datatype_channels_on_each_broker(site):
         await sender.publish_many(
             event(each, subject="k") for each in ("other", "order.paid", "order.placed")
         )
-        await until(lambda: received)
-        assert receiver.health().incoming["flow-in"].dead_lettered == 1
+        await until(lambda: received and receiver.health().incoming["flow-in"].dead_lettered == 1)
     assert [each.type for each in received] == ["order.placed"]

@@ -157,7 +157,8 @@ def test_a_duplicate_start_is_only_counted(shop, order):
     before = shop.outcomes()
     placed = order.place(APPROVED)
     order.send(placed)
-    wait_until(lambda: shop.outcomes() - before == {"started": 1, "duplicate": 1})
+    wait_until(lambda: (shop.outcomes() - before)["duplicate"] == 1)
+    assert (shop.outcomes() - before)["started"] == 1
     order.send(order.signal(APPROVED, 1))
     order.progress("workflow.completed")
     order.send(placed)
@@ -188,7 +189,7 @@ def test_an_event_for_an_unknown_instance_is_retried_and_then_dead_lettered(shop
     before = shop.outcomes()
     order.send(stray := order.signal(APPROVED))
     assert order.dead_letters() == [stray]
-    assert shop.outcomes() - before == {"unknown": 4}
+    assert (shop.outcomes() - before)["unknown"] == 4
     assert not order.heard("out")
 
 

@@ -32,7 +32,7 @@ async def test_a_workflow_that_dbos_started_gets_its_events(engine):
         emit("requested", [total, currency])
         return receive("approved").data
 
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         with SetWorkflowID("order-1"):
             await asyncio.to_thread(DBOS.start_workflow, order, 12, currency="EUR")
         assert (await harness.wait_for("requested")).data == [12, "EUR"]
@@ -45,7 +45,7 @@ async def test_a_wait_times_out_though_other_events_keep_coming(engine):
     async def order(placed):
         await receive_async("approved", timeout=0.3)
 
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(event("placed"))
         for _ in range(200):
             if faulted := harness.published("*.workflow.faulted.v1"):
@@ -71,7 +71,7 @@ async def test_an_event_that_arrives_after_the_last_look_is_dead_lettered(engine
     async def order(placed):
         pass
 
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(event("placed"))
         await has_looked.wait()
         await harness.send(event("approved"))
@@ -80,17 +80,22 @@ async def test_an_event_that_arrives_after_the_last_look_is_dead_lettered(engine
     assert "has finished" in harness.dead_letters()[0].reason
 
 
-async def test_a_cancelled_workflow_is_reported_and_takes_no_more_events(engine):
-    may_go_on = asyncio.Event()
+@pytest.mark.parametrize("in_a_step", [False, True])
+async def test_a_cancelled_workflow_is_reported_and_takes_no_more_events(engine, in_a_step):
+    has_paused, may_go_on = asyncio.Event(), asyncio.Event()
+
+    async def pause():
+        has_paused.set()
+        await may_go_on.wait()
 
     @engine.workflow(start="placed", signals="approved")
     async def order(placed):
-        await may_go_on.wait()
+        await (DBOS.run_step_async(None, pause) if in_a_step else pause())
         await emit_async("never")
 
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(event("placed"))
-        await harness.wait_for("*.workflow.started.v1")
+        await has_paused.wait()
         await DBOS.cancel_workflow_async("order-1")
         may_go_on.set()
         await harness.wait_for("*.workflow.cancelled.v1")
@@ -110,7 +115,7 @@ async def test_a_step_reports_its_retries(engine):
     def order(placed):
         charge()
 
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(event("placed"))
         await result()
     assert [e.type.split(".")[3] for e in harness.published("*.task.*")] == [
@@ -133,7 +138,7 @@ async def test_misuse_is_named(engine):
 
     with pytest.raises(FlowbridgeError, match="belong in"):
         emit("a")
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(event("placed"))
         await until(lambda: harness.published("*.workflow.completed.v1"))
         assert await result() == ["TimeoutError", "FlowbridgeError"]

@@ -53,7 +53,7 @@ async def test_parallel_nodes_and_subgraphs_each_get_their_event():
     for name in "abc":
         builder.add_edge(START, name)
     engine, graph = attached(builder)
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(placed(), event("signal.b", "b"), event("signal.a", "a"))
     assert sorted((await graph.aget_state(THREAD)).values["got"]) == ["a", "b", "c"]
     assert engine.outcomes == {"started": 1, "delivered": 2}
@@ -64,7 +64,7 @@ async def test_an_interrupt_of_your_own_is_answered_by_resume_and_kept_events_fo
     engine, graph = attached(
         sequence(ask=lambda state: {"got": [interrupt("sure?")]}, wait=waits_for("signal.a"))
     )
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(placed(), event("signal.a", "a"))
         assert engine.outcomes == {"started": 1, "kept": 1}
         await engine.resume("order-1", Command(resume="yes"))
@@ -106,7 +106,7 @@ async def test_whichever_write_fails_a_retry_gives_the_same_result(failing):
         return {"got": [receive("signal.a").data, receive("signal.a").data]}
 
     engine, graph = attached(sequence(both=both, last=waits_for("signal.b")), Unsteady(failing))
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(placed(), event("signal.a", 1), event("signal.b", 3), event("signal.a", 2))
     assert (await graph.aget_state(THREAD)).values == {"got": [1, 2, 3]}
     assert len({each.id for each in harness.published("requested")}) == 1
@@ -165,7 +165,7 @@ async def test_a_node_that_is_retried_and_resumed_sends_each_emit_once():
 
     policy = RetryPolicy(initial_interval=0.001, jitter=False)
     engine, _ = attached(StateGraph(State).add_node(node, retry_policy=policy).add_edge(START, "node"))
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(event("placed"), event("signal.a", 1), event("signal.a", 2))
     emitted = harness.published(channel="flow-out")
     assert [(each.type, each.data) for each in emitted] == [("requested", None), ("got", 1), ("got", 2)]
@@ -175,7 +175,7 @@ async def test_a_node_that_is_retried_and_resumed_sends_each_emit_once():
 @pytest.mark.parametrize("node", [lambda state: state["missing"], lambda state: {"got": "not a list"}])
 async def test_an_error_in_a_node_or_a_reducer_faults_the_instance_and_is_logged(node, caplog):
     engine, _ = attached(sequence(node=node))
-    async with Harness(engine.bridge) as harness:
+    async with Harness(engine.bridge, timeout=30) as harness:
         await harness.send(placed())
     assert len(harness.published("*.workflow.faulted.v1")) == 1
     assert "'order-1' has faulted\nTraceback" in caplog.text

@@ -40,48 +40,50 @@ async def command(
 
     It reads and checks all of the input first, and sends nothing if any of it is wrong.
     """
-    settings = _for_sending(options.settings(), channel)
-    bridge = Bridge(settings)
-    entries: Iterator[Entry]
-    if pairs or any(value is not None for value in one.values()):
-        if file is not None:
-            raise click.UsageError("Give a file of events, or one event's options, not both.")
-        name, entries = "", iter([(1, _one_event(pairs, **one))])
-    elif file is None and sys.stdin.isatty():
-        raise click.UsageError("Give a file of events, or --type and --source.")
-    else:
-        name, entries = name_of(file or sys.stdin.buffer), read_events(file or sys.stdin.buffer)
+    bridge = Bridge(_for_sending(options.settings(), channel))
+    name, entries = _input(file, pairs, one)
     with output.progress() as progress:
         gc.disable()  # it would go through the growing list again and again
         events, skipped, problems = _check(bridge, progress.track(entries, description="checking"), channel)
         gc.freeze()
         gc.enable()
         if problems or not (events or skipped):
-            _report(
-                options, name, 0, problems, "nothing was sent" if problems else "there is no event to send"
-            )
+            summary = "nothing was sent" if problems else "there is no event to send"
+            _report(options, name, 0, problems, summary)
             return WRONG_INPUT
         task = progress.add_task("sending", total=len(events))
         async with bridge:
             problems = await _send(bridge, events, channel, lambda count: progress.advance(task, count))
     sent = len(events) - len(problems)
-    summary = f"sent {output.plural(sent, 'event')}" + f", and {len(problems):,} not" * bool(problems)
-    _report(
-        options, name, sent, problems, summary + f"; skipped {skipped:,}, as lifecycle is off" * bool(skipped)
-    )
+    summary = f"sent {output.plural(sent, 'event')}"
+    if problems:
+        summary += f", and {len(problems):,} not"
+    if skipped:
+        summary += f"; skipped {skipped:,}, as lifecycle is off"
+    _report(options, name, sent, problems, summary)
     return FAILED if problems else 0
+
+
+def _input(
+    file: IO[bytes] | None, pairs: tuple[str, ...], one: dict[str, str | None]
+) -> tuple[str, Iterable[Entry]]:
+    if pairs or any(value is not None for value in one.values()):
+        if file is not None:
+            raise click.UsageError("Give a file of events, or one event's options, not both.")
+        return "", [(1, _one_event(pairs, **one))]
+    if file is None and sys.stdin.isatty():
+        raise click.UsageError("Give a file of events, or --type and --source.")
+    file = file or sys.stdin.buffer
+    return name_of(file), read_events(file)
 
 
 def _for_sending(settings: Settings, channel: str | None) -> Settings:
     """The settings of a bridge that consumes nothing, and opens only what it needs."""
     changes: dict[str, Any] = {"incoming": {FLOW_IN: Incoming(enabled=False)}}
     if channel is not None:
-        found = find_channel(settings, channel)
-        target = (
-            found
-            if isinstance(found, Outgoing)
-            else Outgoing(**found.model_dump(include=set(Channel.model_fields)))
-        )
+        target = find_channel(settings, channel)
+        if not isinstance(target, Outgoing):
+            target = Outgoing(**target.model_dump(include=set(Channel.model_fields)))
         off = dict.fromkeys((FLOW_OUT, FLOW_LIFECYCLE_OUT), Outgoing(enabled=False))
         changes |= {"routes": (), "outgoing": off | {channel: target}}
     return settings.model_copy(update=changes)

@@ -1,44 +1,37 @@
-"""Attaches LangGraph graphs. An instance is a thread of the graph's checkpointer."""
+"""The graph's side: runs one instance from wait to wait."""
 
 import asyncio
-import json
 import logging
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from threading import get_ident
 from traceback import walk_tb
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.config import get_config
 from langgraph.pregel import Pregel
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt, interrupt
 
 from flowbridge import wire
-from flowbridge.bridge import Bridge
 from flowbridge.engines import lifecycle
 from flowbridge.engines.emitter import Emitter
-from flowbridge.engines.engine import Engine, Key, Outcome, Workflow
+from flowbridge.engines.engine import Outcome
 from flowbridge.engines.mailbox import Mailbox
-from flowbridge.errors import FlowbridgeError, SettingsError
+from flowbridge.errors import FlowbridgeError
 from flowbridge.event import Event
-from flowbridge.settings import FLOW_IN
+
+if TYPE_CHECKING:
+    from flowbridge.engines.langgraph.engine import LangGraphEngine
 
 Graph = Pregel[Any, Any, Any, Any]
-Lock = Callable[[str], AbstractAsyncContextManager[object]]
 
 # These names are in checkpoints.
-_WAIT, _SENT, _NAMESPACE = "flowbridge.receive", "flowbridge.sent", "flowbridge"
-_RECORD_ID = "00000000-0000-6000-8000-000000000000"
-
-_ONE_PROCESS = ("langgraph.checkpoint.memory", "langgraph.checkpoint.sqlite")
-_RUN: ContextVar["_Run"] = ContextVar("flowbridge.langgraph")
+_WAIT, _SENT, NAMESPACE = "flowbridge.receive", "flowbridge.sent", "flowbridge"
+_RUN: ContextVar["Run"] = ContextVar("flowbridge.langgraph")
 
 log = logging.getLogger("flowbridge")
 
@@ -61,7 +54,7 @@ def receive(*types: str) -> Event:
     return wire.from_json(interrupt({_WAIT: list(types), _SENT: _current_run().sent_by_this_task()}))
 
 
-def _current_run() -> "_Run":
+def _current_run() -> "Run":
     if (run := _RUN.get(None)) is None:
         raise FlowbridgeError(
             "emit and receive belong in a node of a graph that a LangGraphEngine is running"
@@ -70,7 +63,7 @@ def _current_run() -> "_Run":
 
 
 @dataclass
-class _Record:
+class Record:
     """What LangGraph does not keep. It is one checkpoint, in a namespace of its own in the thread."""
 
     workflow: str
@@ -81,104 +74,16 @@ class _Record:
     ended: bool = False
 
 
-class LangGraphEngine(Engine):
-    """It runs a graph inside the handler of its event, up to the next wait. So a redelivery recovers it."""
-
-    def __init__(
-        self,
-        bridge: Bridge,
-        checkpointer: BaseCheckpointSaver[Any],
-        *,
-        lock: Lock | None = None,
-        channel: str = FLOW_IN,
-    ) -> None:
-        super().__init__(bridge, channel=channel)
-        if type(checkpointer).__name__ in ("SqliteSaver", "PostgresSaver"):
-            raise SettingsError(f"the engine awaits its checkpointer: use Async{type(checkpointer).__name__}")
-        if lock is None and not any(
-            each.__module__.startswith(_ONE_PROCESS) for each in type(checkpointer).mro()
-        ):
-            raise SettingsError(
-                "replicas that share a checkpointer would run one thread twice: give `lock=`, such as "
-                "`flowbridge.sql.Store(bridge, postgres_url).lock`"
-            )
-        self._checkpointer = checkpointer
-        self._shared_lock = lock or nullcontext
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._graphs: dict[str, tuple[Graph, Callable[[Event], Any]]] = {}
-
-    def add(
-        self,
-        name: str,
-        graph: Graph,
-        *,
-        start: str | Iterable[str],
-        signals: str | Iterable[str] = (),
-        key: Key | None = None,
-        version: str = "1.0.0",
-        input: Callable[[Event], Any] = Event.get_data,
-    ) -> None:
-        """Attaches a compiled graph. `input` makes the graph's input from the start event."""
-        if graph.interrupt_before_nodes or graph.interrupt_after_nodes:  # a pause would look like a crash
-            raise SettingsError(
-                f"the graph {name!r} has breakpoints: call `interrupt()` in its nodes instead"
-            )
-        self.attach(name, start=start, signals=signals, key=key, version=version)
-        self._graphs[name] = graph.copy({"checkpointer": self._checkpointer}), input
-
-    async def start(self, workflow: Workflow, instance: str, event: Event) -> Outcome:
-        async with self._lock(instance):
-            if record := await self._load(instance):
-                return await _Run(self, instance, record).offer(event)
-            run = _Run(self, instance, _Record(workflow.name, wire.to_json(event), Mailbox()))
-            await run.begin()
-            return Outcome.STARTED
-
-    async def signal(self, instance: str, event: Event) -> Outcome:
-        async with self._lock(instance):
-            record = await self._load(instance)
-            return await _Run(self, instance, record).offer(event) if record else Outcome.UNKNOWN
-
-    async def resume(self, instance: str, command: Command[Any]) -> None:
-        """Answers an interrupt of your own, and runs the instance on to its next wait."""
-        async with self._lock(instance):
-            record = await self._load(instance)
-            if record is None or record.ended:
-                raise FlowbridgeError(f"the workflow instance {instance!r} is unknown or has finished")
-            await _Run(self, instance, record).run(command)
-
-    @asynccontextmanager
-    async def _lock(self, instance: str) -> AsyncIterator[None]:
-        async with self._locks.setdefault(instance, asyncio.Lock()), self._shared_lock(instance):
-            yield
-
-    async def _load(self, instance: str) -> _Record | None:
-        saved = await self._checkpointer.aget(_config(instance, _NAMESPACE))
-        if saved is None:
-            return None
-        fields = json.loads(saved["channel_values"]["record"])
-        return _Record(**fields | {"mailbox": Mailbox.load(fields["mailbox"])})
-
-    async def _save(self, instance: str, record: _Record) -> None:
-        text = json.dumps(vars(record) | {"mailbox": record.mailbox.dump()})
-        versions: Any = {"record": self._checkpointer.get_next_version(None, None)}
-        checkpoint = empty_checkpoint()
-        checkpoint.update(
-            {"id": _RECORD_ID, "channel_values": {"record": text}, "channel_versions": versions}
-        )
-        await self._checkpointer.aput(_config(instance, _NAMESPACE), checkpoint, {}, versions)
-
-
-class _Run:
+class Run:
     """Takes one instance as far as it can go. It holds the instance's lock."""
 
-    def __init__(self, engine: LangGraphEngine, instance: str, record: _Record) -> None:
+    def __init__(self, engine: "LangGraphEngine", instance: str, record: Record) -> None:
         self.engine = engine
         self.emitter: Emitter = engine.emitter(record.workflow, instance)
         self._instance = instance
-        self._config = _config(instance, "")
+        self._config = config_of(instance, "")
         self._record = record
-        self._graph, self._input_of = engine._graphs[record.workflow]
+        self._graph, self._input_of = engine.graphs[record.workflow]
         self._start = wire.from_json(record.start)
         self._reports = engine.bridge.settings.lifecycle
         self._resumed_tasks: dict[str, str] = {}  # their ids, and those of their interrupts
@@ -274,14 +179,16 @@ class _Run:
         output, waits = None, dict[str, Interrupt]()
         self._emits.clear()
         modes: Any = ["values", "tasks"] if self._reports else ["values"]
-        async for part in self._graph.astream(
+        parts: Any = self._graph.astream(
             input, self._config, stream_mode=modes, durability="sync", version="v2"
-        ):
-            if part["type"] == "values":
-                output = part["data"]
-                waits |= {wait.id: wait for wait in part["interrupts"]}
-            elif part["type"] == "tasks":
-                await self._report_task(part["data"])
+        )
+        async with aclosing(parts):  # so that no node runs on after the lock is released
+            async for part in parts:
+                if part["type"] == "values":
+                    output = part["data"]
+                    waits |= {wait.id: wait for wait in part["interrupts"]}
+                else:
+                    await self._report_task(part["data"])
         return output, list(waits.values())
 
     async def _answer(self, waits: list[Interrupt]) -> Command[Any] | None:
@@ -332,11 +239,11 @@ class _Run:
             await self.engine.report([self.emitter.lifecycle(position, kind, task, **facts)])
 
     async def _save(self) -> None:
-        await self.engine._save(self._instance, self._record)
+        await self.engine.save(self._instance, self._record)
         self._unsaved = False
 
 
-def _config(instance: str, namespace: str) -> RunnableConfig:
+def config_of(instance: str, namespace: str) -> RunnableConfig:
     return {"configurable": {"thread_id": instance, "checkpoint_ns": namespace}}
 
 

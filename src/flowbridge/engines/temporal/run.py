@@ -1,26 +1,21 @@
-"""Attaches Temporal workflows: `Worker(..., plugins=[engine.plugin])`."""
+"""The workflow's side, which is replayed with it."""
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from temporalio import activity, workflow
-from temporalio.client import Client
-from temporalio.common import RawValue, RetryPolicy, WorkflowIDReusePolicy
-from temporalio.converter import TransferTypeConverter, transfer_type_convertible
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import (
     ActivityError,
     ApplicationError,
-    WorkflowAlreadyStartedError,
     is_cancelled_exception,
 )
-from temporalio.plugin import SimplePlugin
-from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import (
     ContinueAsNewInput,
     ExecuteWorkflowInput,
@@ -31,46 +26,26 @@ from temporalio.worker import (
     WorkflowInboundInterceptor,
     WorkflowInterceptorClassInput,
     WorkflowOutboundInterceptor,
-    WorkflowRunner,
 )
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from flowbridge import wire
-from flowbridge.bridge import Bridge
 from flowbridge.engines import lifecycle
-from flowbridge.engines.engine import Engine, Key, Outcome, Workflow
 from flowbridge.engines.mailbox import Mailbox
 from flowbridge.errors import FlowbridgeError, InvalidEvent
 from flowbridge.event import Event
-from flowbridge.event.annotations import data_type_in, data_type_of
-from flowbridge.settings import FLOW_IN
+
+if TYPE_CHECKING:
+    from flowbridge.engines.temporal.engine import TemporalEngine
 
 # These names are in workflow histories.
-_SIGNAL, _HAS_READ, _MEMO = "flowbridge.event", "flowbridge.has_read", "flowbridge"
-_EMIT, _REPORT, _REJECT = "flowbridge.emit", "flowbridge.report", "flowbridge.reject"
+SIGNAL, HAS_READ, _MEMO = "flowbridge.event", "flowbridge.has_read", "flowbridge"
+EMIT, REPORT, REJECT = "flowbridge.emit", "flowbridge.report", "flowbridge.reject"
 _REPORTS = "flowbridge.lifecycle"
-
-_QUERY_TIMEOUT = timedelta(seconds=10)
-_ACTIVITY_TIMEOUT = timedelta(seconds=10)  # also how long a dead worker's emit waits for another
+ACTIVITY_TIMEOUT = timedelta(seconds=10)  # also how long a dead worker's emit waits for another
 _RETRY = RetryPolicy(maximum_interval=timedelta(seconds=5))
 _MAX_PAYLOAD = 2_000_000  # past the server's limit, the workflow would be stuck and not told
 _MAX_REPORTS = 3  # in one activity
 _RUN: ContextVar["_Run"] = ContextVar("flowbridge.temporal")
-
-
-class _AsJson(TransferTypeConverter[Event, str]):
-    """Lets an `Event` be an argument of workflows, signals and activities, with any data converter."""
-
-    transfer_type = str
-
-    def to_transfer_type(self, value: Event) -> str:
-        return wire.to_json(value)
-
-    def from_transfer_type(self, value: str, type_hint: type[Event]) -> Event:
-        return wire.from_json(value).as_type(data_type_in(type_hint) or Any)
-
-
-transfer_type_convertible(_AsJson)(Event)
 
 
 async def emit(type: str, data: Any = None, *, channel: str | None = None, **attributes: Any) -> None:
@@ -83,86 +58,10 @@ async def receive(*types: str, timeout: float | timedelta | None = None) -> Even
     return await _current_run().receive(types, timeout)
 
 
-class TemporalEngine(Engine):
-    def __init__(self, bridge: Bridge, client: Client, task_queue: str, *, channel: str = FLOW_IN) -> None:
-        super().__init__(bridge, channel=channel)
-        self._client = client
-        self._task_queue = task_queue
-        self._options: dict[str, dict[str, Any]] = {}
-        self.plugin = SimplePlugin(
-            "flowbridge",
-            activities=[self._emit, self._report, self._reject],
-            interceptors=[_Interceptor(self)],
-            workflow_runner=_letting_flowbridge_through,
-        )
-
-    def add(
-        self,
-        run: Callable[..., Awaitable[Any]] | str,
-        *,
-        start: str | Iterable[str] = (),
-        signals: str | Iterable[str] = (),
-        key: Key | None = None,
-        version: str = "1.0.0",
-        **options: Any,
-    ) -> None:
-        """Attaches a workflow, by its run method or its name. `Client.start_workflow` gets `options`."""
-        if isinstance(run, type):
-            raise TypeError(f"give the workflow's run method, as in `add({run.__name__}.run)`")
-        name = run if isinstance(run, str) else run.__qualname__.split(".")[-2]
-        data_type = None if isinstance(run, str) else data_type_of(run, position=1)
-        self.attach(name, start=start, signals=signals, key=key, version=version, data_type=data_type)
-        self._options[name] = {"workflow": run, "task_queue": self._task_queue, **options}
-
-    async def start(self, workflow: Workflow, instance: str, event: Event) -> Outcome:
-        options = self._options[workflow.name]
-        try:
-            await self._client.start_workflow(
-                **options, arg=event, id=instance, id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE
-            )
-        except WorkflowAlreadyStartedError:
-            return await self.signal(instance, event)
-        return Outcome.STARTED
-
-    async def signal(self, instance: str, event: Event) -> Outcome:
-        handle = self._client.get_workflow_handle(instance)
-        try:
-            await handle.signal(_SIGNAL, event)
-            return Outcome.DELIVERED
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-        try:  # unknown and closed are the same error, but a closed instance answers queries
-            has_read = await handle.query(_HAS_READ, event, rpc_timeout=_QUERY_TIMEOUT)
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-            return Outcome.UNKNOWN
-        return Outcome.DUPLICATE if has_read else Outcome.FINISHED
-
-    @activity.defn(name=_EMIT)
-    async def _emit(self, event: Event, channel: str | None) -> None:
-        try:
-            async with asyncio.timeout(_ACTIVITY_TIMEOUT.total_seconds()):
-                await self.publish(event, channel=channel)
-        except FlowbridgeError as error:
-            raise _final(error) from None
-
-    @activity.defn(name=_REPORT)
-    async def _report(self, documents: list[str]) -> None:
-        async with asyncio.timeout(_ACTIVITY_TIMEOUT.total_seconds()):
-            await self.report([wire.from_json(document) for document in documents])
-
-    @activity.defn(name=_REJECT)
-    async def _reject(self, instance: str, event: Event) -> None:
-        async with asyncio.timeout(_ACTIVITY_TIMEOUT.total_seconds()):
-            await self.reject(instance, event)
-
-
 class _Run:
     """The part of the adapter that lives in the workflow, and is replayed with it."""
 
-    def __init__(self, engine: TemporalEngine) -> None:
+    def __init__(self, engine: "TemporalEngine") -> None:
         info = workflow.info()
         name = (
             info.workflow_type
@@ -189,8 +88,8 @@ class _Run:
                 self._mailbox.mark_read(first)
                 self._emitter.caused_by(first)
             self.report(lifecycle.WorkflowStarted, input=first and first.data)
-        workflow.set_signal_handler(_SIGNAL, self._on_event)
-        workflow.set_query_handler(_HAS_READ, self._has_read)
+        workflow.set_signal_handler(SIGNAL, self._on_event)
+        workflow.set_query_handler(HAS_READ, self._has_read)
         try:
             output = await call()
         except workflow.ContinueAsNewError:
@@ -216,7 +115,7 @@ class _Run:
         await self._settle()
         unread = self._mailbox.unread
         while unread:  # Temporal does not close a workflow that has a signal on its way
-            await _activity(_REJECT, self._emitter.instance, unread.pop(next(iter(unread))))
+            await _activity(REJECT, self._emitter.instance, unread.pop(next(iter(unread))))
 
     async def emit(self, type: str, data: Any, channel: str | None, attributes: dict[str, Any]) -> None:
         self._emits += 1
@@ -227,8 +126,8 @@ class _Run:
             if len(document) > _MAX_PAYLOAD // 6 and (size := len(json.dumps(document))) > _MAX_PAYLOAD:
                 raise InvalidEvent(f"the event takes {size} bytes; Temporal carries {_MAX_PAYLOAD}")
         except InvalidEvent as error:
-            raise _final(error) from None
-        await _activity(_EMIT, document, channel)
+            raise not_retryable(error) from None
+        await _activity(EMIT, document, channel)
 
     async def receive(self, types: tuple[str, ...], timeout: float | timedelta | None) -> Event:
         self.report(lifecycle.WorkflowCorrelationStarted)
@@ -250,7 +149,7 @@ class _Run:
     async def _keep_reporting(self) -> None:
         while self._unreported:
             batch, self._unreported = self._unreported[:_MAX_REPORTS], self._unreported[_MAX_REPORTS:]
-            await _activity(_REPORT, batch)
+            await _activity(REPORT, batch)
 
     async def _settle(self) -> None:
         await asyncio.sleep(0)  # lets the handlers of signals that have arrived run
@@ -277,8 +176,8 @@ class _Run:
         )
 
 
-class _Interceptor(Interceptor):
-    def __init__(self, engine: TemporalEngine) -> None:
+class RunInterceptor(Interceptor):
+    def __init__(self, engine: "TemporalEngine") -> None:
         self._inbound = type("Inbound", (_Inbound,), {"engine": engine})
 
     def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> type["_Inbound"]:
@@ -286,7 +185,7 @@ class _Interceptor(Interceptor):
 
 
 class _Inbound(WorkflowInboundInterceptor):
-    engine: TemporalEngine
+    engine: "TemporalEngine"
 
     @cached_property
     def _run(self) -> _Run:
@@ -311,7 +210,7 @@ class _Inbound(WorkflowInboundInterceptor):
 class _Outbound(WorkflowOutboundInterceptor):
     def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
         handle, run = super().start_activity(input), _RUN.get(None)
-        if run and input.activity not in (_EMIT, _REPORT, _REJECT):
+        if run and input.activity not in (EMIT, REPORT, REJECT):
             run.report(lifecycle.TaskStarted, input.activity)
             handle.add_done_callback(partial(run.task_ended, input.activity))
         return handle
@@ -330,16 +229,9 @@ def _current_run() -> _Run:
 
 async def _activity(name: str, *args: object) -> None:
     await workflow.execute_activity(
-        name, args=args, start_to_close_timeout=_ACTIVITY_TIMEOUT, retry_policy=_RETRY
+        name, args=args, start_to_close_timeout=ACTIVITY_TIMEOUT, retry_policy=_RETRY
     )
 
 
-def _final(error: Exception) -> ApplicationError:
+def not_retryable(error: Exception) -> ApplicationError:
     return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
-
-
-def _letting_flowbridge_through(runner: WorkflowRunner | None) -> WorkflowRunner:
-    runner = runner or SandboxedWorkflowRunner()
-    if not isinstance(runner, SandboxedWorkflowRunner):
-        return runner
-    return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("flowbridge"))

@@ -1,0 +1,6 @@
+"""Attaches Temporal workflows: `Worker(..., plugins=[engine.plugin])`."""
+
+from flowbridge.engines.temporal.engine import TemporalEngine
+from flowbridge.engines.temporal.run import emit, receive
+
+__all__ = ["TemporalEngine", "emit", "receive"]
