@@ -115,6 +115,7 @@ def _engines():
         side = f"{name.lower()}_approval"
         peers = {"with lifecycle events": f"{side}:Reporting"}
         peers |= {"bare, with the same two checks": f"{side}:Careful"} if name == "DBOS" else {}
+        peers |= {"bare, emitting again on resume": f"{side}:Repeating"} if name == "LangGraph" else {}
         peers["bare engine"] = f"{side}:Bare"
         yield Scenario("engines", name, server, "own_job", Shape(200), peers, ours=f"{side}:Attached")
 

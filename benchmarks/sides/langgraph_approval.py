@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 from tempfile import TemporaryDirectory
 
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.func import task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
@@ -45,12 +46,14 @@ class Reporting(Attached):
 
 
 class Bare(Approvals):
+    as_step = staticmethod(task)  # how LangGraph keeps a side effect from being repeated on resume
+
     @asynccontextmanager
     async def running(self):
         async def announce(type_, order):
             self.heard[type_, order["id"]].set()
 
-        async with graph_that(announce, lambda: interrupt("approved")) as self._graph:
+        async with graph_that(self.as_step(announce), lambda: interrupt("approved")) as self._graph:
             yield
 
     async def place(self, order):
@@ -61,3 +64,7 @@ class Bare(Approvals):
 
     async def _invoke(self, order, command):
         await self._graph.ainvoke(command, {"configurable": {"thread_id": order["id"]}}, durability="sync")
+
+
+class Repeating(Bare):
+    as_step = staticmethod(lambda function: function)

@@ -72,15 +72,18 @@ class Relay:
         return bool(rows)
 
     def _next_batch(self) -> Sequence[Any]:
-        with self._engine.connect() as connection:
-            sizes = connection.execute(self._sizes, {"now": time.time()}).all()
+        sizes = self._select(self._sizes)
         if not sizes or not self._holds_lease():
             return ()
         fitting = sum(total <= _BATCH_BYTES for total in accumulate(size for _, size in sizes))
+        return self._select(self._rows, last=sizes[max(fitting - 1, 0)].id)
+
+    def _select(self, query: Any, **parameters: int) -> Sequence[Any]:
         with self._engine.connect() as connection:
-            return connection.execute(
-                self._rows, {"now": time.time(), "last": sizes[max(fitting - 1, 0)].id}
-            ).all()
+            if self._engine.name == "postgresql":
+                # After a burst its statistics are old, and it would sort the whole table for each batch.
+                connection.exec_driver_sql("SET LOCAL enable_sort = off")
+            return connection.execute(query, {"now": time.time(), **parameters}).all()
 
     def _holds_lease(self) -> bool:
         now = time.time()
