@@ -1,6 +1,8 @@
 """What differs between SQLite and PostgreSQL, and between a connection and a session."""
 
 import json
+import sqlite3
+from contextlib import suppress
 from functools import cache
 from hashlib import blake2b
 from typing import Any
@@ -41,8 +43,14 @@ def engine_for(database: str | URL | Engine) -> Engine:
     if backend == "postgresql":
         return create_engine(url, pool_pre_ping=True, hide_parameters=True)
     engine = create_engine(url, connect_args={"timeout": _BUSY_TIMEOUT}, hide_parameters=True)
-    event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA journal_mode=WAL"))
+    event.listen(engine, "connect", _use_write_ahead_log)
     return engine
+
+
+def _use_write_ahead_log(connection: Any, _: object) -> None:
+    # SQLite does not wait for the lock that this needs. The mode lasts, so one success is enough.
+    with suppress(sqlite3.OperationalError):
+        connection.execute("PRAGMA journal_mode=WAL")
 
 
 def connection_of(transaction: Transaction) -> Connection:
