@@ -24,10 +24,9 @@ def attach(app: Any, bridge: Bridge, *, liveness: str = "/livez", readiness: str
 
         app.after_startup(bridge.start)
         app.stop = stop
-        for path, probe in (
-            probes.items() if hasattr(app, "mount") else ()
-        ):  # not every FastStream app has HTTP
-            app.mount(path, probe)
+        if hasattr(app, "mount"):  # not every FastStream app has HTTP
+            for path, probe in probes.items():
+                app.mount(path, probe)
         return
     own_lifespan = app.router.lifespan_context
 

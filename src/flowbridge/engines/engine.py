@@ -157,9 +157,9 @@ class Engine(ABC):
     def _count(self, outcome: Outcome, instance: str, event: Event) -> None:
         """Some engines drop a duplicate without saying so, so the latest events are remembered here."""
         seen = hash((instance, event.source, event.id))
-        self.outcomes[
-            Outcome.DUPLICATE if outcome is Outcome.DELIVERED and seen in self._recent else outcome
-        ] += 1
+        if outcome is Outcome.DELIVERED and seen in self._recent:
+            outcome = Outcome.DUPLICATE
+        self.outcomes[outcome] += 1
         if outcome not in (Outcome.UNKNOWN, Outcome.FINISHED):
             self._recent[seen] = None
             if len(self._recent) > _RECENT:

@@ -28,14 +28,15 @@ class Mailbox:
         self._read: dict[str, None] = {}
 
     def __contains__(self, event: Event) -> bool:
-        return identity(event) in self.unread or self.has_read(event)
+        key = identity(event)
+        return key in self.unread or key in self._read
 
     def has_read(self, event: Event) -> bool:
         return identity(event) in self._read
 
     def add(self, event: Event) -> None:
-        if event not in self:
-            self.unread[identity(event)] = event
+        if (key := identity(event)) not in self._read:
+            self.unread.setdefault(key, event)
 
     def peek(self, types: tuple[str, ...]) -> Event | None:
         """The oldest unread event of these types or globs, or of any type if there are none."""
@@ -47,8 +48,9 @@ class Mailbox:
         return event
 
     def mark_read(self, event: Event) -> None:
-        self.unread.pop(identity(event), None)
-        self._read[identity(event)] = None
+        key = identity(event)
+        self.unread.pop(key, None)
+        self._read[key] = None
 
     def dump(self) -> dict[str, Any]:
         """A stored format. Only so many events are remembered, so that an endless instance stays small."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 MAX_HEADERS = 1000
 """The most headers that a message, or attributes that a structured event, may have."""
 
-_pack = msgpack.Encoder(enc_hook=repr).encode
+pack = msgpack.Encoder(enc_hook=repr).encode
 
 
 class Message(Struct, gc=False):
@@ -23,7 +23,7 @@ class Message(Struct, gc=False):
     def weigh(self) -> int:
         """About how many bytes it takes."""
         # Packing the headers in C is faster than adding them up in Python, and sees into nested ones.
-        return len(_pack(self.headers)) + len(self.body or b"") + len(self.key or b"")
+        return len(pack(self.headers)) + len(self.body or b"") + len(self.key or b"")
 
 
 class Binding(Struct, frozen=True):
