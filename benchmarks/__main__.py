@@ -19,7 +19,7 @@ from tests.sandbox import ROOT, Sandbox
 
 PAGE = ROOT / "docs" / "performance.md"
 ROUNDS = {"backlog": 1} | dict.fromkeys(
-    ["inputs", "engines", "outbox", "blocking", "features", "commands"], 3
+    ["inputs", "connectors", "engines", "outbox", "blocking", "features", "commands"], 3
 )
 IMPORTS = {
     "flowbridge": "import flowbridge; flowbridge.Bridge('kafka://localhost')",

@@ -71,6 +71,10 @@ TABLES = {
         "Input | flowbridge, CPU µs | FastStream tuned, CPU µs | Lead by CPU | By clock",
         _side_by_side,
     ),
+    "connectors": (
+        "Connector | flowbridge, CPU µs | Client and SDK, CPU µs | Lead by CPU | By clock",
+        _side_by_side,
+    ),
     "backlog": (
         "Backlog | Peak memory, MB",
         lambda name, sides: [[name, _spread(sides["flowbridge"], "peak_mb")]],

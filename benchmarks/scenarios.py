@@ -104,6 +104,14 @@ def _other_inputs():
                 yield Scenario("inputs", f"{name} {job}, {label}", broker, job, shape, TUNED[broker])
 
 
+def _connectors():
+    for broker, name in {"amqp1": "AMQP 1.0", "nats": "NATS", "pulsar": "Pulsar"}.items():
+        peers = {"client and SDK": f"{broker}:Glue"}
+        for size, shape in {"": Shape(20_000), ", 16 KB": Shape(5000, padding=16_000)}.items():
+            for job in ("publish_many", "consume"):
+                yield Scenario("connectors", f"{name} {job}{size}", broker, job, shape, peers)
+
+
 def _backlogs():
     for broker, name in NAMES.items():
         for count in (100_000, 1_000_000):
@@ -200,6 +208,7 @@ def _commands():
 SCENARIOS = [
     *_headline(),
     *_other_inputs(),
+    *_connectors(),
     *_backlogs(),
     *_engines(),
     *_stores(),

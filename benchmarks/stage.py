@@ -19,8 +19,11 @@ async def staged(url, shape, *, backlog):
     async with AsyncExitStack() as stack:
         if url.startswith("kafka"):
             await stack.enter_async_context(_topic(url, address))
-        elif url.startswith("amqp"):
+        elif url.startswith("amqp:"):
             await stack.enter_async_context(_queue(url, address))
+        elif not url.startswith("memory"):  # the connector's own topology, which goes with its broker
+            async with Flowbridge(url, address, GROUP, shape).consuming(print):
+                pass
         if backlog:
             filler = Flowbridge(url, address, GROUP, shape)
             async with filler.publishing():

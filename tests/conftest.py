@@ -1,4 +1,5 @@
 import os
+import re
 from uuid import uuid4
 
 import psycopg
@@ -7,10 +8,21 @@ from hypothesis import settings
 
 from flowbridge.testing.contract import Site
 from tests.certificates import write_certificates
-from tests.sandbox import Sandbox, Unavailable
+from tests.sandbox import BROKERS, Sandbox, Unavailable
+
+SERVERS = [*BROKERS, "temporal", "postgres"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each process starts its own servers, so the tests of one server go to one process."""
+    for item in items:
+        words = {*re.split(r"[\W_]+", item.nodeid), *item.fixturenames}
+        if server := next((name for name in SERVERS if name in words), None):
+            item.add_marker(pytest.mark.xdist_group(server))
 
 
 @pytest.fixture(autouse=True)
@@ -57,17 +69,17 @@ def url_of(sandboxes):
     return url
 
 
-@pytest.fixture(params=["memory", "kafka", "amqp"])
+@pytest.fixture(params=["memory", *BROKERS])
 def site(request, url_of):
     return Site(url_of(request.param))
 
 
-@pytest.fixture(params=["kafka", "amqp"])
+@pytest.fixture(params=["kafka", "amqp", "nats"])
 def real_site(request, url_of):
     return Site(url_of(request.param))
 
 
-@pytest.fixture(params=["kafka", "amqp"])
+@pytest.fixture(params=BROKERS)
 def sandbox(request, sandboxes):
     return sandboxes(request.param)
 

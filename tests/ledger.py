@@ -164,7 +164,7 @@ class Trial:
 def dead_letters_of(site):
     """A bridge whose `flow-in` is the dead-letter address of the site's first group."""
     address = f"{site.address}.first.dlq"
-    table = {"address": address, "options": {"queue": address} if site.url.startswith("amqp") else {}}
+    table = {"address": address, "options": {"queue": address} if site.url.startswith("amqp:") else {}}
     return site.bridge("reader", incoming={"flow-in": table})
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 USER, PASSWORD = "flowbridge", "loopback-only"
+BROKERS = ["kafka", "amqp", "amqp1", "nats", "pulsar"]
 
 
 class Unavailable(Exception):

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -41,8 +42,10 @@ def lines_of(child):
     return out.splitlines()
 
 
-@pytest.mark.parametrize("broker", ["memory", "kafka", "amqp"])
-@pytest.mark.parametrize("example", APPROVALS)
+@pytest.mark.parametrize(
+    ("example", "broker"),
+    [*product(APPROVALS, ["memory", "kafka", "amqp"]), *product(APPROVALS[:1], ["amqp1", "nats", "pulsar"])],
+)
 def test_the_order_approval_runs_on_each_engine_and_profile(launch, example, broker):
     *rows, last = (
         line.split() for line in lines_of(launch(example, broker)) if line.startswith(("flow", "order"))

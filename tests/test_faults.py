@@ -66,7 +66,7 @@ async def test_the_bridge_stops_while_its_broker_is_away(sandbox):
 
 
 async def test_a_slow_handler_keeps_its_place_in_the_group(real_site):
-    options = {"session_timeout": 6} if real_site.url.startswith("kafka") else {}
+    options = {} if real_site.url.startswith("amqp") else {"session_timeout": 6}
     url = real_site.url + ("" if options else "?heartbeat=1")
     bridge = Site(url, options).bridge(max_in_flight=2)
     calls = []

@@ -11,7 +11,7 @@ from faststream.rabbit import RabbitBroker, RabbitExchange, RabbitQueue
 
 from flowbridge import Bridge, Event, wire
 from flowbridge.hosting import attach, decoder, parser
-from flowbridge.testing.contract import numbered, until
+from flowbridge.testing.contract import Site, numbered, until
 
 
 async def statuses(app):
@@ -41,26 +41,28 @@ async def test_fastapi_runs_the_bridge_inside_its_own_lifespan(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [FastStream, AsgiFastStream])
-async def test_faststream_runs_the_bridge_and_its_own_subscriber_gets_an_event(real_site, kind):
-    bridge, received, [sent] = real_site.bridge(), [], numbered(1)
-    if real_site.url.startswith("kafka"):
-        await real_site.send(
+@pytest.mark.parametrize("name", ["kafka", "amqp"])
+async def test_faststream_runs_the_bridge_and_its_own_subscriber_gets_an_event(url_of, name, kind):
+    site = Site(url_of(name))
+    bridge, received, [sent] = site.bridge(), [], numbered(1)
+    if site.url.startswith("kafka"):
+        await site.send(
             wire.Message(
                 [*(message := wire.encode(sent)).headers, ("null", None), ("raw", b"\xff")], message.body
             )
         )
-        broker = KafkaBroker(real_site.url.removeprefix("kafka://"), logger=None)
+        broker = KafkaBroker(site.url.removeprefix("kafka://"), logger=None)
         subscribe = broker.subscriber(
-            real_site.address, auto_offset_reset="earliest", parser=parser, decoder=decoder
+            site.address, auto_offset_reset="earliest", parser=parser, decoder=decoder
         )
     else:
-        await real_site.publish([])
+        await site.publish([])
         broker, queue = (
-            RabbitBroker(real_site.url, logger=None),
-            RabbitQueue(real_site.address, exclusive=True, durable=False, routing_key="#"),
+            RabbitBroker(site.url, logger=None),
+            RabbitQueue(site.address, exclusive=True, durable=False, routing_key="#"),
         )
         subscribe = broker.subscriber(
-            queue, RabbitExchange(real_site.address, declare=False), parser=parser, decoder=decoder
+            queue, RabbitExchange(site.address, declare=False), parser=parser, decoder=decoder
         )
 
     @subscribe
@@ -73,7 +75,7 @@ async def test_faststream_runs_the_bridge_and_its_own_subscriber_gets_an_event(r
     await app.start()
     try:
         await bridge.publish(sent)
-        await until(lambda: len(received) == 1 + real_site.url.startswith("kafka"))
+        await until(lambda: len(received) == 1 + site.url.startswith("kafka"))
         if kind is AsgiFastStream:
             assert await statuses(app) == [200, 200]
     finally:

@@ -18,10 +18,13 @@ def sasl_url(sandboxes):
     return f"kafka://127.0.0.1:{sandboxes('kafka').port('sasl')}"
 
 
-@pytest.fixture
-def secure(sandbox, certificates):
+@pytest.fixture(params=["kafka", "amqp", "nats"])
+def secure(request, sandboxes, certificates):
     """A site that needs TLS and a login. RabbitMQ wants a client certificate too."""
-    scheme, listener = {"kafka": ("kafka", "sasl"), "amqp": ("amqps", "tls")}[sandbox.name]
+    sandbox = sandboxes(request.param)
+    scheme, listener = {"kafka": ("kafka", "sasl"), "amqp": ("amqps", "tls")}.get(
+        sandbox.name, ("nats", "tls")
+    )
     tls = {"ca_file": certificates / "ca.pem", "cert_file": certificates / "client.pem"}
     return Site(
         f"{scheme}://127.0.0.1:{sandbox.port(listener)}", {"tls": tls, "username": USER, "password": PASSWORD}
@@ -61,7 +64,9 @@ async def test_a_wrong_password_is_refused_and_not_shown(secure, caplog):
     caplog.set_level(logging.DEBUG)
     wrong = "hunter2"
     site = Site(secure.url.replace("://", f"://{USER}:{wrong}@"), {"tls": secure.options["tls"]})
-    with pytest.raises(BrokerError, match=r"invalid credentials|Login was refused") as raised:
+    with pytest.raises(
+        BrokerError, match=r"invalid credentials|Login was refused|Authorization Violation"
+    ) as raised:
         await site.bridge().start()
     assert wrong not in caplog.text + "".join(traceback.format_exception(raised.value))
 

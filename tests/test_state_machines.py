@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from flowbridge.backoff import backoff
 from flowbridge.connectors.amqp.deliveries import Acknowledgements
-from flowbridge.connectors.kafka.offsets import MAX_METADATA, Offsets
+from flowbridge.connectors.offsets import MAX_METADATA, Offsets
 from flowbridge.inbound.lanes import Lanes
 
 choices = st.integers(0, 1000)
@@ -70,7 +70,7 @@ class OffsetsMachine(RuleBasedStateMachine):
 
     @rule()
     def new_owner(self):
-        self.offsets = Offsets(0, self.finished.add, *self.commit)
+        self.offsets = Offsets(self.finished.add, *self.commit)
         self.unread = [offset for offset in self.log if offset >= self.commit[0]]
 
     @precondition(lambda self: self.unread)
@@ -133,7 +133,7 @@ TestLanes.settings = TestOffsets.settings = TestAcknowledgements.settings = sett
 
 
 def test_the_first_format_of_commit_metadata_stays_readable():
-    finished_before = Offsets(0, print, 3, "flowbridge/1:eJyLNtYx1DHWMY4FAAodAgc=").advance(3, 12)
+    finished_before = Offsets(print, 3, "flowbridge/1:eJyLNtYx1DHWMY4FAAodAgc=").advance(3, 12)
     assert [offset for offset in range(3, 13) if not finished_before(offset)] == [3, 4, 7, 10, 11, 12]
 
 
@@ -143,7 +143,7 @@ def test_metadata_that_is_foreign_or_out_of_date_skips_nothing():
         (3, "another client's"),
         (3, "flowbridge/1:!"),
     ]:
-        assert Offsets(0, print, committed, metadata).advance(committed, 12) is None
+        assert Offsets(print, committed, metadata).advance(committed, 12) is None
 
 
 @given(st.integers(1, 10_000))

@@ -52,7 +52,8 @@ async def test_one_trace_spans_publish_broker_handler_and_the_next_publish(site,
         *(span.context.span_id for span in spans[:3]),
     ]
     assert len({span.context.trace_id for span in spans}) == 1
-    assert spans[1].attributes["messaging.system"] in ("memory", "kafka", "rabbitmq")
+    scheme = site.url.partition(":")[0]
+    assert spans[1].attributes["messaging.system"] == {"amqp": "rabbitmq"}.get(scheme, scheme)
     assert spans[1].attributes["messaging.consumer.group.name"] == "first"
     assert spans[0].attributes["messaging.message.id"] == spans[1].attributes["messaging.message.id"] == "1"
 

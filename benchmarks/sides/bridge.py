@@ -9,7 +9,7 @@ from flowbridge import Bridge, Event, wire
 class Flowbridge(Side):
     def __post_init__(self):
         # The prefix is the only one that the SDK reads on RabbitMQ; both sides get the same messages.
-        prefix = "ce-" if self.url.startswith("amqp") else None
+        prefix = "ce-" if self.url.startswith("amqp:") else None
         self.bridge = Bridge(
             self.url,
             service=self.group,

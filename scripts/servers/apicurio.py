@@ -2,7 +2,7 @@ import subprocess
 from contextlib import suppress
 from urllib.request import ProxyHandler, build_opener
 
-from servers.base import CACHE, Server, installing, require, run
+from servers.base import CACHE, Server, installed, require_java, run
 
 VERSION = "2.6.13.Final"
 
@@ -17,18 +17,16 @@ class Apicurio(Server):
         return f"http://127.0.0.1:{self.ports['plain']}/apis/ccompat/v7"
 
     def install(self):
-        folder = CACHE / f"apicurio-{VERSION}"
-        require(
-            ["java", "mvn"], "Apicurio needs Java and Maven: apt-get install openjdk-17-jre-headless maven"
-        )
-        if not (folder / ".complete").exists():
-            with installing(folder):
-                folder.mkdir()
-                artifact = f"-Dartifact=io.apicurio:apicurio-registry-app:{VERSION}:tar.gz:all"
-                run("mvn", "-q", "-B", "dependency:copy", artifact, "-DoutputDirectory=.", cwd=folder)
-                [archive] = folder.glob("*.tar.gz")
-                subprocess.run(["tar", "xzf", archive], cwd=folder, check=True)
-                archive.unlink()
+        def unpack(folder):
+            require_java()
+            folder.mkdir()
+            artifact = f"-Dartifact=io.apicurio:apicurio-registry-app:{VERSION}:tar.gz:all"
+            run("mvn", "-q", "-B", "dependency:copy", artifact, "-DoutputDirectory=.", cwd=folder)
+            [archive] = folder.glob("*.tar.gz")
+            subprocess.run(["tar", "xzf", archive], cwd=folder, check=True)
+            archive.unlink()
+
+        folder = installed(CACHE / f"apicurio-{VERSION}", unpack)
         return folder / f"apicurio-registry-app-{VERSION}-runner.jar"
 
     def answers(self):

@@ -1,5 +1,6 @@
 """Installing, starting and killing a server on loopback."""
 
+import fcntl
 import json
 import os
 import random
@@ -8,8 +9,9 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flowbridge"
@@ -32,24 +34,55 @@ def run(*command, **options):
         sys.exit(f"{command[0]} failed:\n{result.stdout[-3000:]}")
 
 
-@contextmanager
-def installing(target):
-    say(f"installing {target}")
-    shutil.rmtree(target, ignore_errors=True)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    yield
-    (target / ".complete").touch()
+def installed(target, install):
+    """Calls `install` unless that was done. Maven's and conda's caches take one writer at a time."""
+    if not (target / ".complete").exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with (CACHE / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (target / ".complete").exists():
+                say(f"installing {target}")
+                shutil.rmtree(target, ignore_errors=True)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                install(target)
+                (target / ".complete").touch()
+    return target
 
 
 def from_conda_forge(package, version, cache=CACHE):
-    prefix = cache / f"{package}-{version}"
-    if not (prefix / ".complete").exists():
+    def install(prefix):
         installer = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), "micromamba")
         require([installer], f"{package} comes from conda-forge: install micromamba, mamba or conda")
-        with installing(prefix):
-            channel = ["--override-channels", "-c", "conda-forge"]
-            run(installer, "create", "-qy", "-p", prefix, *channel, f"{package}={version}")
-    return prefix
+        channel = ["--override-channels", "-c", "conda-forge"]
+        run(installer, "create", "-qy", "-p", prefix, *channel, f"{package}={version}")
+
+    return installed(cache / f"{package}-{version}", install)
+
+
+def require_java():
+    advice = "This server needs Java 17 or later and Maven: apt-get install openjdk-17-jre-headless maven"
+    require(["java", "mvn"], advice)
+    version = subprocess.run(["java", "--version"], capture_output=True, text=True).stdout.split()
+    if len(version) < 2 or int(version[1].split(".")[0].split("-")[0]) < 17:
+        say(advice)
+        sys.exit(3)
+
+
+def from_maven(name, artifacts, more_xml=""):
+    """A folder with the jars of some `group:artifact:version`s, and all that they need."""
+    coordinates = "<groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version>".format
+    dependencies = "".join(f"<dependency>{coordinates(*each.split(':'))}</dependency>" for each in artifacts)
+
+    def install(jars):
+        require_java()
+        with tempfile.TemporaryDirectory() as project:
+            Path(project, "pom.xml").write_text(
+                f"<project><modelVersion>4.0.0</modelVersion>{coordinates('local', 'broker', '1')}"
+                f"<dependencies>{dependencies}</dependencies>{more_xml}</project>"
+            )
+            run("mvn", "-q", "-B", "dependency:copy-dependencies", f"-DoutputDirectory={jars}", cwd=project)
+
+    return installed(CACHE / name, install)
 
 
 def free_ports(names):

@@ -1,12 +1,8 @@
 import base64
 import os
 import struct
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
-from servers.base import CACHE, PASSWORD, USER, Server, installing, require, run, say
+from servers.base import PASSWORD, USER, Server, from_maven, run
 
 KAFKA_VERSION = "4.2.1"
 
@@ -20,35 +16,8 @@ class Kafka(Server):
         return f"kafka://127.0.0.1:{self.ports['plain']}"
 
     def install(self):
-        advice = "Kafka needs Java 17 or later and Maven: apt-get install openjdk-17-jre-headless maven"
-        require(["java"], advice)
-        version = subprocess.run(["java", "--version"], capture_output=True, text=True).stdout.split()
-        if len(version) < 2 or int(version[1].split(".")[0].split("-")[0]) < 17:
-            say(advice)
-            sys.exit(3)
-        jars = CACHE / f"kafka-{KAFKA_VERSION}"
-        if not (jars / ".complete").exists():
-            require(["mvn"], advice)
-            artifacts = [
-                ("org.apache.kafka", "kafka_2.13", KAFKA_VERSION),
-                ("org.slf4j", "slf4j-simple", "1.7.36"),
-            ]
-            coordinates = "<groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version>".format
-            dependencies = "".join(f"<dependency>{coordinates(*each)}</dependency>" for each in artifacts)
-            with installing(jars), tempfile.TemporaryDirectory() as project:
-                Path(project, "pom.xml").write_text(
-                    f"<project><modelVersion>4.0.0</modelVersion>{coordinates('local', 'broker', '1')}"
-                    f"<dependencies>{dependencies}</dependencies></project>"
-                )
-                run(
-                    "mvn",
-                    "-q",
-                    "-B",
-                    "dependency:copy-dependencies",
-                    f"-DoutputDirectory={jars}",
-                    cwd=project,
-                )
-        return jars
+        artifacts = [f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}", "org.slf4j:slf4j-simple:1.7.36"]
+        return from_maven(f"kafka-{KAFKA_VERSION}", artifacts)
 
     def properties(self):
         protocols = {"plain": "PLAINTEXT", "controller": "PLAINTEXT"}

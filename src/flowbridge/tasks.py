@@ -1,7 +1,7 @@
 """Starting and ending background tasks."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ def start_later(coroutine: Coroutine[Any, Any, None], context: Context | None = 
     return asyncio.Task(coroutine, context=context)
 
 
-async def cancel(*tasks: asyncio.Task[None] | None) -> None:
+async def cancel(*tasks: asyncio.Future[Any] | None) -> None:
     """Cancels tasks and waits until they have ended."""
     pending = [task for task in tasks if task is not None and not task.done()]
     while pending:  # client libraries sometimes swallow a cancellation
@@ -23,6 +23,18 @@ async def cancel(*tasks: asyncio.Task[None] | None) -> None:
             task.cancel()
         _, rest = await asyncio.wait(pending, timeout=_CANCEL_AGAIN_AFTER)
         pending = list(rest)
+
+
+async def until_one_ends(*jobs: Awaitable[Any]) -> None:
+    """Runs jobs side by side, and ends as the first of them does. The others are cancelled."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel(*tasks)
+        errors = [task.exception() for task in tasks if not task.cancelled()]
+    for error in filter(None, errors):
+        raise error
 
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:

@@ -7,7 +7,8 @@ import click
 
 from flowbridge.bridge import Bridge
 from flowbridge.cli import output
-from flowbridge.cli.common import FAILED, Options, inspecting, place_of, shared_options
+from flowbridge.cli.common import FAILED, Options, connected, place_of, shared_options
+from flowbridge.connectors.inspection import Inspectable
 from flowbridge.errors import FlowbridgeError, SettingsError
 from flowbridge.settings import Channel
 
@@ -53,8 +54,10 @@ async def _look(name: str, direction: str, channel: Channel) -> dict[str, Any]:
     if channel.url.scheme == "memory":
         return row | {"status": "in memory"}
     try:
-        async with inspecting(name, channel) as inspector, asyncio.timeout(channel.connect_timeout):
-            state = await inspector.state(place)
+        async with connected(name, channel) as connector, asyncio.timeout(channel.connect_timeout):
+            if not isinstance(connector, Inspectable):
+                return row | {"status": "reachable"}
+            state = await connector.inspector().state(place)
     except SettingsError:
         raise
     except FlowbridgeError as error:

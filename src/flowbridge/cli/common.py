@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from flowbridge.cli import output
+from flowbridge.connectors import Connector
 from flowbridge.connectors.inspection import Inspectable, Inspector, Place
 from flowbridge.connectors.link import Link, make_connector
 from flowbridge.errors import FlowbridgeError, InvalidEvent, SettingsError, describe, suggest
@@ -81,18 +82,25 @@ def refuse_memory(name: str, channel: Channel) -> None:
 
 
 @asynccontextmanager
-async def inspecting(name: str, channel: Channel) -> AsyncIterator[Inspector]:
+async def connected(name: str, channel: Channel) -> AsyncIterator[Connector]:
     refuse_memory(name, channel)
-    connector = make_connector(name, channel)
-    if not isinstance(connector, Inspectable):
-        raise SettingsError(f"the {channel.url.scheme} connector of {name!r} does not support this command")
-    link = Link(connector, channel.url, channel.connect_timeout)
+    link = Link(make_connector(name, channel), channel.url, channel.connect_timeout)
     try:
         await link.connect()
-        yield connector.inspector()
+        yield link.connector
     except (FlowbridgeError, BrokenPipeError):
         raise
     except Exception as error:
         raise FlowbridgeError(f"cannot read {name!r} on {channel.url.redacted}: {describe(error)}") from error
     finally:
         await link.close()
+
+
+@asynccontextmanager
+async def inspecting(name: str, channel: Channel) -> AsyncIterator[Inspector]:
+    async with connected(name, channel) as connector:
+        if not isinstance(connector, Inspectable):
+            raise SettingsError(
+                f"the {channel.url.scheme} connector of {name!r} does not support this command"
+            )
+        yield connector.inspector()

@@ -1,7 +1,7 @@
 """What a connector may offer the command line, beyond moving messages. Nothing here joins a group."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -63,6 +63,12 @@ class Inspector(Protocol):
 @runtime_checkable
 class Inspectable(Protocol):
     def inspector(self) -> Inspector: ...
+
+
+def dead_letter_places(address: str, addresses: Iterable[str]) -> list[Place]:
+    """The groups of an address, as the default names of their dead-letter addresses tell."""
+    dead = sorted(each for each in addresses if each.startswith(f"{address}.") and each.endswith(".dlq"))
+    return [Place(address, each[len(address) + 1 : -len(".dlq")], each) for each in dead]
 
 
 async def until_created(

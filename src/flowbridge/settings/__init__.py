@@ -1,6 +1,7 @@
 """What can be set, with its defaults."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -38,7 +39,7 @@ FLOW_OUT = "flow-out"
 FLOW_LIFECYCLE_OUT = "flow-lifecycle-out"
 PRIVATE_MEMORY = BrokerUrl("memory://private")
 MIB = 1024 * 1024
-_LOGIN_OPTIONS = ("username", "password", "password_file", "sasl", "token_file", "token_provider", "security")
+_is_login = re.compile("user|password|token|credential|secret|sasl|security").search  # any connector's
 
 AttributeName = Annotated[str, AfterValidator(check_name)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -191,7 +192,7 @@ class Settings(BaseSettings, Incoming, Outgoing):
                 inherited.pop("options", None)  # they belong to another connector
             elif "url" in own and (table.url.hosts != self.url.hosts or any(table.url.login)):
                 options = inherited.get("options", {})  # one broker's login must not go to another
-                inherited["options"] = {key: options[key] for key in options if key not in _LOGIN_OPTIONS}
+                inherited["options"] = {key: options[key] for key in options if not _is_login(key)}
             channel = type(table).model_validate(merge({"address": name}, inherited, own))
             if channel.enabled:
                 channels[name] = channel

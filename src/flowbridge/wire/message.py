@@ -1,6 +1,7 @@
 """A message as a broker carries it."""
 
-from collections.abc import Sequence
+from base64 import b64decode
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -39,6 +40,13 @@ class Binding(Struct, frozen=True):
 
     def header(self, name: str, text: str) -> tuple[str, str | bytes]:
         return name, text.encode() if self.binary_headers else text
+
+    def key_in(self, headers: Mapping[str, Any] | None) -> bytes | None:
+        text = headers.get(str(self.key_header)) if headers else None
+        try:
+            return None if text is None else b64decode(text)
+        except (ValueError, TypeError):
+            return None
 
     def fit(self, message: Message) -> Message:
         """A message of the user's making, with its headers and content type as the transport takes them."""

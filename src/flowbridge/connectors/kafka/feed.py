@@ -9,7 +9,7 @@ from typing import Any, cast
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
 
 from flowbridge.connectors.kafka.cluster import Cluster, starting, stop
-from flowbridge.connectors.kafka.offsets import MAX_METADATA, Offsets
+from flowbridge.connectors.offsets import MAX_METADATA, Offsets
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.errors import BrokerError, describe
 from flowbridge.settings import MIB
@@ -22,9 +22,15 @@ _MAX_POLL_RECORDS = 200  # few enough to be handled before the garbage collector
 log = logging.getLogger("flowbridge")
 
 
+class _Partition(Offsets):
+    def __init__(self, partition: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.partition = partition
+
+
 class KafkaDelivery(Delivery, gc=False):
     def origin(self) -> Mapping[str, str]:
-        return {"partition": str(cast(Offsets, self.window).partition), "offset": str(self.position)}
+        return {"partition": str(cast(_Partition, self.window).partition), "offset": str(self.position)}
 
 
 class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -32,7 +38,7 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
         self._cluster = cluster
         self._source = source
         self._receiver = receiver
-        self._partitions: dict[TopicPartition, Offsets] = {}
+        self._partitions: dict[TopicPartition, _Partition] = {}
         self._committed: dict[TopicPartition, tuple[int, str]] = {}
         self._max_metadata = MAX_METADATA
         self._committing = asyncio.Lock()
@@ -87,7 +93,7 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
         except Exception as error:
             log.warning("cannot read the last commits, so events may repeat: %s", describe(error))
         self._partitions = {
-            partition: Offsets(partition.partition, self._finished, *commits.get(partition, ()))
+            partition: _Partition(partition.partition, self._finished, *commits.get(partition, ()))
             for partition in assigned
         }
         self._consumer.resume(*assigned)
@@ -147,7 +153,7 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
         ]
         return wanted, (free + 1) // 2
 
-    def _pass_on(self, offsets: Offsets, records: Sequence[Any]) -> None:
+    def _pass_on(self, offsets: _Partition, records: Sequence[Any]) -> None:
         if offsets.next is not None and records[0].offset < offsets.next:
             self._partitions = {}  # committing their offsets would skip records of the new log
             raise BrokerError(f"partition {offsets.partition} was cut back or created anew")

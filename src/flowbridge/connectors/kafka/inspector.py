@@ -13,7 +13,7 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from msgspec.structs import replace
 
-from flowbridge.connectors.inspection import Place, Seen, State, until_created
+from flowbridge.connectors.inspection import Place, Seen, State, dead_letter_places, until_created
 from flowbridge.connectors.kafka.cluster import Cluster, replay_topic, starting, stop
 from flowbridge.connectors.kafka.sender import KafkaSender
 from flowbridge.errors import BrokerError, describe
@@ -103,9 +103,7 @@ class KafkaInspector:
         return self.watch(Place(topic), from_start=True, follow=False, shared=False, tell=lambda _: None)
 
     async def failed_groups(self, address: str) -> list[Place]:
-        topics = await (await self._cluster.admin()).list_topics()
-        dead = sorted(each for each in topics if each.startswith(f"{address}.") and each.endswith(".dlq"))
-        return [Place(address, each[len(address) + 1 : -len(".dlq")], each) for each in dead]
+        return dead_letter_places(address, await (await self._cluster.admin()).list_topics())
 
     @asynccontextmanager
     async def dead_letters(self, place: Place) -> AsyncIterator["_Box"]:

@@ -1,4 +1,4 @@
-"""Works out what to commit for one partition.
+"""Works out what to commit for one log, such as a partition.
 
 The committed offset is the first unfinished one. Later records may have finished already, so the commit's
 metadata lists the unfinished offsets and the end of what was read, and the next owner skips the others.
@@ -13,15 +13,12 @@ from itertools import accumulate, pairwise
 from flowbridge.connectors.window import Window
 
 _FORMAT = "flowbridge/1:"
-MAX_METADATA = 4096  # the default of the broker's offset.metadata.max.bytes
+MAX_METADATA = 4096  # the default of Kafka's offset.metadata.max.bytes
 
 
 class Offsets(Window):
-    def __init__(
-        self, partition: int, on_finish: Callable[[int], object], committed: int = -1, metadata: str = ""
-    ) -> None:
+    def __init__(self, on_finish: Callable[[int], object], committed: int = -1, metadata: str = "") -> None:
         super().__init__(on_finish)
-        self.partition = partition
         self.next: int | None = None
         *owed, self._inherited_end = _unpack(committed, metadata)
         self._owed = set(owed)

@@ -1,0 +1,171 @@
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import nats
+import pytest
+from faststream.security import SASLPlaintext
+
+from flowbridge import BrokerError, DoNotRetry, Event, PublishError, SettingsError
+from flowbridge.connectors.nats import feed
+from flowbridge.testing.contract import Site, collect, numbered, numbers, until
+from tests.sandbox import PASSWORD, USER
+
+REQUIRED = {"ce-specversion": "1.0", "ce-id": "1", "ce-source": "/peer", "ce-type": "a.b"}
+
+
+@pytest.fixture
+def site(url_of):
+    return Site(url_of("nats"))
+
+
+@asynccontextmanager
+async def jetstream(site):
+    async with await nats.connect(site.url) as client:
+        yield client.jetstream()
+
+
+async def stored(site, subject):
+    async with jetstream(site) as peer:
+        name = await peer.find_stream_name_by_subject(subject)
+        last = (await peer.stream_info(name)).state.last_seq
+        return [await peer.get_msg(name, sequence) for sequence in range(1, last + 1)]
+
+
+async def test_attributes_are_written_as_the_binding_says(site):
+    await site.publish([Event(type="a.b", source="/s", subject='Euro € "5%"\r\n', data={"n": 1})])
+    [message] = await stored(site, site.address)
+    assert message.headers["ce-subject"] == "Euro%20%E2%82%AC%20%225%25%22%0D%0A"
+    assert message.headers["ce-datacontenttype"] == "application/json"
+    assert json.loads(message.data) == {"n": 1}
+
+
+async def test_what_other_producers_write_is_read(site):
+    bridge = site.bridge()
+    received = collect(bridge)
+    attributes = {"CE-Subject": r'"caf%c3%a9 \"x\""', "ce-datacontenttype": "application/json"}
+    envelope = {"specversion": "1.0", "id": "2", "source": "/peer", "type": "a.b", "data": 2}
+    async with bridge, jetstream(site) as peer:
+        await peer.publish(site.address, b"1", headers=REQUIRED | attributes)
+        await peer.publish(site.address, json.dumps(envelope).encode())
+        await peer.publish(site.address, b"3", headers=REQUIRED | {"ce-subject": "%C0%A0"})
+        await until(lambda: len(received) == 2 and bridge.health().incoming["flow-in"].dead_lettered)
+    assert {event.data: event.subject for event in received} == {1: 'café "x"', 2: None}
+    [letter] = await stored(site, f"{site.address}.first.dlq")
+    assert letter.headers["ce-subject"] == "%C0%A0"
+
+
+async def test_headers_that_the_server_obeys_do_not_cost_a_dead_letter(site):
+    bridge = site.bridge()
+
+    @bridge.on()
+    async def refuse(event):
+        raise DoNotRetry
+
+    async with bridge, jetstream(site) as peer:
+        await peer.publish(site.address, b"x", stream=site.address, headers=REQUIRED | {"Nats-Msg-Id": "one"})
+        await until(lambda: bridge.health().incoming["flow-in"].dead_lettered)
+    [letter] = await stored(site, f"{site.address}.first.dlq")
+    assert letter.headers["dead-letter-nats-msg-id"] == "one"
+
+
+async def test_an_event_past_a_limit_is_refused_alone(site):
+    sizes = [10, 1024 * 1024 - 50, 10]  # the second fits only without its headers
+    events = [Event(type="a", source="/s", data=bytes(size)) for size in sizes]
+    events.append(Event(type="a", source="/s", subject="x" * 70_000))
+    with pytest.raises(PublishError, match="max_payload") as raised:
+        await site.publish(events)
+    assert [failure.position for failure in raised.value.failures] == [1, 3]
+    assert len(await stored(site, site.address)) == 2
+
+
+async def test_a_stream_that_exists_is_used_with_its_other_subjects(site):
+    async with jetstream(site) as peer:
+        await peer.add_stream(name=site.address, subjects=[f"{site.address}.>"])
+        await peer.publish(f"{site.address}.other", b"not ours")
+    site.address += ".orders"
+    for start in (0, 5):
+        bridge = site.bridge()
+        received = collect(bridge)
+        async with bridge:
+            await bridge.publish_many(numbered(5, start=start))
+            await until(lambda: len(received) >= 5)  # noqa: B023
+        assert numbers(received) == list(range(start, start + 5))
+
+
+async def test_a_stream_that_is_made_anew_is_read_from_its_start(site):
+    bridge = site.bridge()
+    received = collect(bridge)
+    async with bridge:
+        await bridge.publish_many(numbered(5))
+        await until(lambda: len(received) == 5)
+    async with jetstream(site) as peer:
+        await peer.delete_stream(site.address)
+    await site.publish(numbered(10, start=5))
+    async with bridge:
+        await until(lambda: len(received) == 15)
+    assert numbers(received) == list(range(15))
+
+
+async def test_a_group_keeps_its_place_through_a_changed_stream_and_a_restart(sandboxes):
+    site = Site(sandboxes("nats").url)
+    bridge = site.bridge()
+    received = collect(bridge)
+    async with bridge:
+        await bridge.publish_many(numbered(5, keys=1))
+        await until(lambda: len(received) == 5)
+    async with jetstream(site) as peer:
+        await peer.update_stream((await peer.stream_info(site.address)).config, max_age=3600)
+    await sandboxes("nats").restart()
+    async with bridge:
+        await bridge.publish(numbered(1, keys=1, start=5)[0])
+        await until(lambda: 5 in numbers(received))
+    assert numbers(received) == list(range(6))
+
+
+async def test_a_standby_waits_while_a_stopping_member_finishes(site, monkeypatch):
+    monkeypatch.setattr(feed, "IDLE_LIMIT", 1)
+    site.options = {"session_timeout": 1}
+    first, second, calls = site.bridge(max_in_flight=1), site.bridge(), []
+
+    async def slow(event):
+        calls.append(event.data)
+        await asyncio.sleep(2 if event.data < 2 else 0)
+
+    first.subscribe(slow)
+    second.subscribe(slow)
+    async with first:
+        await first.publish_many(numbered(3, keys=1))
+        await until(lambda: calls == [0, 1])
+        await second.start()
+    try:
+        await until(lambda: 2 in calls)
+    finally:
+        await second.stop()
+    assert calls == [0, 1, 2]
+
+
+async def test_what_cannot_keep_events_is_refused_at_the_start(site):
+    async with jetstream(site) as peer:
+        await peer.add_stream(name=site.address, subjects=[site.address], retention="interest")
+    bridge = site.bridge()
+    collect(bridge)
+    with pytest.raises(BrokerError, match="needs `limits` retention"):
+        await bridge.start()
+    with pytest.raises(BrokerError, match=r"options\.declare is false"):
+        await Site(site.url, {"declare": False}).bridge().start()
+    with pytest.raises(SettingsError, match="without wildcards"):
+        await site.bridge(address="orders.*").start()
+
+
+async def test_any_of_the_servers_will_do(site, unused_tcp_port):
+    site.url += f",127.0.0.1:{unused_tcp_port}"
+    for _ in range(4):
+        await site.publish(numbered(1))
+    assert len(await stored(Site(site.url.partition(",")[0]), site.address)) == 4
+
+
+async def test_use_ssl_without_a_context_still_means_tls(sandboxes):
+    site = Site(sandboxes("nats").url, {"security": SASLPlaintext(USER, PASSWORD, use_ssl=True)})
+    with pytest.raises(BrokerError, match="certificate verify failed"):
+        await site.bridge().start()
