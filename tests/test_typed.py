@@ -14,7 +14,7 @@ from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import SerializationContext
 from google.protobuf.descriptor_pb2 import DescriptorProto
 from google.protobuf.source_context_pb2 import SourceContext
-from pydantic import BaseModel, Discriminator, Field
+from pydantic import BaseModel, Discriminator, Field, SecretStr, field_serializer
 
 from flowbridge import Bridge, Event, InvalidEvent, wire
 from flowbridge.testing import Harness
@@ -197,3 +197,21 @@ reveal_type(Event().as_type(int).data)
         [sys.executable, "-m", "mypy", path], cwd=ROOT, capture_output=True, text=True
     ).stdout
     assert ('"decimal.Decimal"' in report, 'int"' in report, "error" in report) == (True, True, False), report
+
+
+def test_a_secret_is_refused_rather_than_sent_as_asterisks():
+    class Card(BaseModel):
+        number: SecretStr
+
+    class Revealed(Card):
+        @field_serializer("number", when_used="json")
+        def _reveal(self, number):
+            return number.get_secret_value()
+
+    def body_of(data):
+        return Event(type="a", source="/s", data=data).body
+
+    with pytest.raises(InvalidEvent, match="secret would be sent as asterisks"):
+        body_of({"cards": [Card(number="4111")]})
+    assert body_of(Revealed(number="4111")) == b'{"number":"4111"}'
+    assert body_of({"shown": "*" * 10}) == b'{"shown":"**********"}'

@@ -11,16 +11,27 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import fastavro
-from confluent_kafka.schema_registry import AsyncSchemaRegistryClient, Schema, SchemaRegistryError
-from fastavro.validation import ValidationError
 from pydantic import TypeAdapter
 
 from flowbridge.bridge import Bridge
-from flowbridge.errors import BrokerError, FlowbridgeError, InvalidEvent, RetryLater, SettingsError, describe
+from flowbridge.errors import (
+    BrokerError,
+    FlowbridgeError,
+    InvalidEvent,
+    RetryLater,
+    SettingsError,
+    describe,
+    needs_extra,
+)
 from flowbridge.event import Event
 from flowbridge.event.attributes import quote
 from flowbridge.event.typed import Reader
+
+with needs_extra("avro"):
+    import fastavro
+    from confluent_kafka.schema_registry import AsyncSchemaRegistryClient, Schema, SchemaRegistryError
+    from fastavro.validation import ValidationError
+
 
 MEDIA_TYPES = ("application/avro", "avro/binary", "application/vnd.apache.avro+binary", "application/*+avro")
 

@@ -1,6 +1,7 @@
 """The exceptions that flowbridge raises, and the one that handlers raise to it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -11,6 +12,10 @@ class FlowbridgeError(Exception):
 
 class SettingsError(FlowbridgeError, ValueError):
     """A setting is wrong or missing, or a channel or scheme is unknown."""
+
+
+class MissingExtra(SettingsError, ImportError):
+    """An optional library is not installed."""
 
 
 class InvalidEvent(FlowbridgeError, ValueError):
@@ -77,6 +82,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     nearest = get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(choices) or 'none'}."
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Surrounds the imports of what only an extra installs."""
+    try:
+        yield
+    except ImportError as error:
+        text = f"this needs flowbridge's extra {extra!r}: install it as flowbridge[{extra}]"
+        raise MissingExtra(f"{text} ({error.name or 'its library'} cannot be imported)") from error
 
 
 def unknown_channel(direction: str, name: str, known: Iterable[str]) -> SettingsError:

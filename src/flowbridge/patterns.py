@@ -3,11 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from fnmatch import translate
+from fnmatch import fnmatchcase, translate
 
 from flowbridge.cache import BoundedCache
 
 GLOB = re.compile(r"[*?\[]")
+
+
+def matches(value: str, patterns: Iterable[str]) -> bool:
+    """For patterns that change from call to call. One with brackets also stands for itself."""
+    return any(value == pattern or fnmatchcase(value, pattern) for pattern in patterns)
 
 
 def masks(groups: Iterable[Iterable[str]]) -> BoundedCache[int]:

@@ -6,15 +6,18 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from opentelemetry import metrics, trace
-from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
-from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
 from flowbridge.bridge import Bridge
+from flowbridge.errors import needs_extra
 from flowbridge.event import Event
 from flowbridge.settings import Channel
 from flowbridge.wire import Message
+
+with needs_extra("telemetry"):
+    from opentelemetry import metrics, trace
+    from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+    from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
 
 _SYSTEMS = {"amqp": "rabbitmq", "amqps": "rabbitmq"}
 _CONTEXT = ("traceparent", "tracestate")

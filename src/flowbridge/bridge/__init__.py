@@ -33,6 +33,7 @@ from flowbridge.spi import (
     Subscription,
     Wrapper,
 )
+from flowbridge.tasks import until_one_ends
 
 log = logging.getLogger("flowbridge")
 
@@ -264,12 +265,7 @@ class Bridge:
                 if self._running is None:
                     await self.start()
                 log.info("running on %s", self.settings.url.redacted)
-                waits = [asyncio.create_task(event.wait()) for event in (signalled, self._stopped)]
-                try:
-                    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    for wait in waits:
-                        wait.cancel()
+                await until_one_ends(signalled.wait(), self._stopped.wait())
             finally:
                 await self.stop()
 

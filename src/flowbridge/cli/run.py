@@ -9,7 +9,7 @@ import click
 from flowbridge.cli import output
 from flowbridge.cli.common import Options, shared_options
 from flowbridge.cli.loading import load_bridge
-from flowbridge.errors import SettingsError
+from flowbridge.errors import SettingsError, needs_extra
 
 log = logging.getLogger("flowbridge")
 
@@ -35,10 +35,8 @@ async def command(options: Options, target: str | None, port: int | None, host: 
     log.setLevel(log.level or logging.INFO)
     async with AsyncExitStack() as stack:
         if port is not None:
-            try:
+            with needs_extra("telemetry"):
                 from flowbridge.cli.endpoints import serving
-            except ModuleNotFoundError as error:
-                raise SettingsError(f"--port needs {error.name}: install flowbridge[telemetry]") from None
             await stack.enter_async_context(serving(bridge, host, port))
         await bridge.run()
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Iterable
+from contextlib import nullcontext
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from typing import TypeVar
@@ -10,7 +11,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from flowbridge.connectors.protocol import Connector
-from flowbridge.errors import BrokerError, FlowbridgeError, SettingsError, describe, suggest
+from flowbridge.errors import BrokerError, FlowbridgeError, SettingsError, describe, needs_extra, suggest
 from flowbridge.settings import BrokerUrl, Channel
 from flowbridge.settings.validation import explain
 from flowbridge.tasks import cancel
@@ -37,7 +38,9 @@ def make_connector(name: str, channel: Channel) -> Connector:
         raise SettingsError(
             f"channel {name!r}: no connector is installed for the scheme {scheme!r}. {advice}"
         )
-    connector: type[Connector] = _installed()[scheme].load()
+    entry = _installed()[scheme]
+    with needs_extra(scheme) if entry.module.startswith("flowbridge.") else nullcontext():
+        connector: type[Connector] = entry.load()
     try:
         return connector(channel.url, connector.Options.model_validate(channel.options))
     except ValidationError as error:

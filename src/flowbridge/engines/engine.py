@@ -15,7 +15,7 @@ from uuid import UUID
 from flowbridge.backoff import backoff
 from flowbridge.bridge import Bridge
 from flowbridge.engines.emitter import Emitter
-from flowbridge.engines.mailbox import identity, matches
+from flowbridge.engines.mailbox import identity
 from flowbridge.errors import (
     DoNotRetry,
     FlowbridgeError,
@@ -27,6 +27,7 @@ from flowbridge.errors import (
 )
 from flowbridge.event import Event, payload
 from flowbridge.event.attributes import quote
+from flowbridge.patterns import matches
 from flowbridge.settings import FLOW_IN
 
 Key = str | Callable[[Event], object]

@@ -1,12 +1,11 @@
 """The events that an instance was sent and has not read yet."""
 
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from flowbridge import wire
 from flowbridge.engines.emitter import stable_id
 from flowbridge.event import Event
+from flowbridge.patterns import matches
 
 _REMEMBERED = 10_000
 
@@ -14,10 +13,6 @@ _REMEMBERED = 10_000
 def identity(event: Event) -> str:
     """The same for an event and its duplicates."""
     return stable_id(event.source, event.id)
-
-
-def matches(type: str, patterns: Iterable[str]) -> bool:
-    return any(type == pattern or fnmatchcase(type, pattern) for pattern in patterns)
 
 
 class Mailbox:

@@ -6,6 +6,7 @@ from encodings.aliases import aliases
 from typing import Any, Literal
 
 from msgspec import Struct
+from pydantic import Secret, SecretBytes, SecretStr, TypeAdapter
 from pydantic_core import from_json, to_json
 
 from flowbridge.cache import BoundedCache
@@ -17,6 +18,7 @@ JSON = "application/json"
 TEXT = "text/plain"
 BINARY = "application/octet-stream"
 
+_MASK = b'"**********"'
 _CHARSET = re.compile(r';\s*charset\s*=\s*"?([^";\s]+)')
 # Python remembers every codec name that it is asked for, so it is only asked for real ones.
 _CODECS = {name.replace("_", ""): codec for alias, codec in aliases.items() for name in (alias, codec)}
@@ -102,6 +104,10 @@ def dump(data: object, content_type: str | None) -> bytes:
             body = to_json(data, by_alias=True)
             if body.find(b"NaN") >= 0 or body.find(b"Infinity") >= 0:
                 _refuse_non_finite_numbers(body)
+            if b"*" in body and _MASK in body and _holds_secret(TypeAdapter(Any).dump_python(data)):
+                raise ValueError(
+                    "a pydantic secret would be sent as asterisks: give its value, or leave it out"
+                )
             return body if media.charset is None else body.decode().encode(media.codec)
         if isinstance(data, str):
             return data.encode(media.codec)
@@ -118,3 +124,11 @@ def _refuse_non_finite_numbers(body: bytes) -> None:
         from_json(body, allow_inf_nan=False)  # the words may only have been inside strings
     except ValueError:
         raise ValueError("JSON has no NaN or Infinity") from None
+
+
+def _holds_secret(value: object) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(_holds_secret, value))
+    return isinstance(value, Secret | SecretStr | SecretBytes)

@@ -12,7 +12,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.orm import Session, scoped_session
 
-from flowbridge.errors import SettingsError
+from flowbridge.errors import SettingsError, needs_extra
 
 Transaction = Connection | Session | scoped_session[Any]
 
@@ -41,7 +41,8 @@ def engine_for(database: str | URL | Engine) -> Engine:
             f"the store needs a blocking driver, not {url.drivername!r}. Your sessions may be async."
         )
     if backend == "postgresql":
-        return create_engine(url, pool_pre_ping=True, hide_parameters=True)
+        with needs_extra("postgres"):
+            return create_engine(url, pool_pre_ping=True, hide_parameters=True)
     engine = create_engine(url, connect_args={"timeout": _BUSY_TIMEOUT}, hide_parameters=True)
     event.listen(engine, "connect", _use_write_ahead_log)
     return engine

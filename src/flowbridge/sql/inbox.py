@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from fnmatch import fnmatchcase
 from functools import wraps
 from inspect import iscoroutinefunction
 
@@ -12,6 +11,7 @@ from sqlalchemy import Connection, delete, insert, select
 from flowbridge import wire
 from flowbridge.errors import SettingsError
 from flowbridge.event import Event
+from flowbridge.patterns import matches
 from flowbridge.sql.dialects import (
     Transaction,
     connection_of,
@@ -79,9 +79,7 @@ class Inbox:
         connection, mailbox = self._lock(transaction, instance)
         query = select(kept.c.id, kept.c.type).where(kept.c.mailbox == mailbox).order_by(kept.c.id)
         with connection.execute(query.execution_options(yield_per=100)) as rows:
-            wanted = (
-                row.id for row in rows if not types or any(fnmatchcase(row.type, each) for each in types)
-            )
+            wanted = (row.id for row in rows if not types or matches(row.type, types))
             if (row_id := next(wanted, None)) is None:
                 return None
         return wire.from_json(

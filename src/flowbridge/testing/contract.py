@@ -12,13 +12,15 @@ from time import monotonic
 from typing import Any
 from uuid import uuid4
 
-import pytest
-
 from flowbridge import Bridge, DoNotRetry, Event, wire
 from flowbridge.connectors import Connector, Delivery, Source
 from flowbridge.connectors.link import make_connector
+from flowbridge.errors import needs_extra
 from flowbridge.settings import MIB, Channel
 from flowbridge.tasks import cancel
+
+with needs_extra("testing"):
+    import pytest
 
 
 async def until(condition: Callable[[], object], timeout: float = 30) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from time import monotonic
 from typing import Self, TypeVar
 
@@ -17,6 +16,7 @@ from flowbridge.connectors.memory import MemoryConnector, MemoryOptions, MemoryS
 from flowbridge.errors import FlowbridgeError, InvalidEvent, unknown_channel
 from flowbridge.event import Event
 from flowbridge.inbound.dead_letters import PREFIX
+from flowbridge.patterns import matches
 from flowbridge.settings import FLOW_IN, PRIVATE_MEMORY, Channel, Settings
 
 C = TypeVar("C", bound=Channel)
@@ -97,7 +97,7 @@ class Harness:
         outgoing = self._wiring.outgoing
         channels = [_lookup("outgoing", outgoing, channel)] if channel else outgoing.values()
         events = map(wire.decode, self._sent_to({each.address for each in channels}))
-        return [event for event in events if fnmatchcase(event.type, type)]
+        return [event for event in events if matches(event.type, [type])]
 
     def dead_letters(self, *, channel: str | None = None) -> list[DeadLetter]:
         incoming = self._wiring.incoming

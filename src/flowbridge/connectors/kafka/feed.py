@@ -13,6 +13,7 @@ from flowbridge.connectors.offsets import MAX_METADATA, Offsets
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.errors import BrokerError, describe
 from flowbridge.settings import MIB
+from flowbridge.tasks import until_one_ends
 
 _COMMIT_INTERVAL = 0.1
 _REQUEST_TIMEOUT = 4.0
@@ -111,12 +112,7 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
         self._uncommitted.set()
 
     async def run(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._poll())
-                tasks.create_task(self._keep_committing())
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+        await until_one_ends(self._poll(), self._keep_committing())
 
     async def _poll(self) -> None:
         # An error ends the feed: aiokafka has by then moved past records that it did not return.
