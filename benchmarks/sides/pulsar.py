@@ -11,7 +11,7 @@ from benchmarks.sides.glue import JSON, dispatcher, from_kafka
 
 
 class Glue(Side):
-    """The blocking client with callbacks and batches, which takes less CPU than `pulsar.asyncio`."""
+    """The blocking client, with callbacks for confirmations and batches by key."""
 
     in_flight = 2000
 

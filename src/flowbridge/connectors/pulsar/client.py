@@ -6,6 +6,7 @@
 import asyncio
 import atexit
 import os
+import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -19,7 +20,12 @@ from flowbridge.errors import BrokerError
 from flowbridge.settings import BrokerUrl
 
 _ANSWERS = (pulsar.Result.Ok, pulsar.Result.TopicNotFound, pulsar.Result.AuthorizationError)
+_SILENCES = {
+    pulsar.Result.Timeout: "the broker is away, or hangs up, as it does on a wrong login",
+    pulsar.Result.ConnectError: "no connection, as when the host is unknown or its certificate is refused",
+}
 _unclosed: set[Any] = set()
+_exiting = threading.Event()
 
 
 def _close(native: Any) -> None:
@@ -31,6 +37,7 @@ def _close(native: Any) -> None:
 @atexit.register
 def _close_all() -> None:
     """A client's thread that calls Python while the interpreter ends would abort the process."""
+    _exiting.set()
     for native in list(_unclosed):
         _close(native)
 
@@ -38,7 +45,7 @@ def _close_all() -> None:
 def resolve(future: asyncio.Future[Any], value: object) -> None:
     """From any thread, even if nobody waits any more."""
     with suppress(RuntimeError):
-        future.get_loop().call_soon_threadsafe(lambda: future.done() or future.set_result(value))
+        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else future.set_result(value))
 
 
 async def answer(start: Callable[..., None], *arguments: Any) -> Any:
@@ -53,6 +60,8 @@ async def answer(start: Callable[..., None], *arguments: Any) -> Any:
 
 class Client:
     def __init__(self, url: BrokerUrl, options: PulsarOptions, timeout: int = 30) -> None:
+        if _exiting.is_set():
+            raise BrokerError("the program is ending")
         self.options = options
         # A Python logger would be called for every debug line, from threads that outlive the interpreter.
         silent = pulsar.FileLogger(pulsar.LoggerLevel.Error, os.devnull)
@@ -66,7 +75,7 @@ class Client:
         topic = self.options.topic("flowbridge-ping-partition-0")
         result = await answer(self._native.get_topic_partitions_async, topic)
         if result not in _ANSWERS:
-            raise BrokerError(result.name)
+            raise BrokerError(_SILENCES.get(result, result.name))
 
     async def producer(self, address: str) -> Any:
         settings = _pulsar.ProducerConfiguration()
@@ -106,7 +115,8 @@ class Client:
     async def close(self) -> None:
         """Sends the acknowledgements that wait, and closes its producers and consumers."""
         try:
-            await self.in_thread(_close, self._native)
+            if not _exiting.is_set():
+                await self.in_thread(_close, self._native)
         except asyncio.CancelledError:
             self._native.shutdown()  # the broker does not answer
             raise

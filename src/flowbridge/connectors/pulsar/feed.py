@@ -105,6 +105,7 @@ class PulsarFeed:
         self._finished.set()
 
     async def close(self) -> None:
+        self._window.unfinished.clear()  # a closed consumer of a partitioned topic raises on acknowledgements
         await self._client.close()
 
 

@@ -5,6 +5,7 @@ A client cannot ask whether a topic has a group. So each sender makes the hold, 
 
 import asyncio
 import logging
+import random
 from collections.abc import Callable
 from time import time
 from typing import Any
@@ -15,8 +16,8 @@ from flowbridge.errors import BrokerError
 UNCLAIMED = "flowbridge-unclaimed"
 DEAD_LETTERS = "flowbridge-dead-letters"
 
-_FIRST_AFTER = 5.0
-_INTERVAL = 600.0
+_TRIM_INTERVAL = 3600.0
+_REMOVE_INTERVAL = 60.0
 
 log = logging.getLogger("flowbridge")
 
@@ -25,32 +26,31 @@ async def place(client: Client, address: str, hold: str) -> None:
     try:
         consumer = await client.consumer(address, hold)
     except BrokerError as error:
-        raise BrokerError(f"the subscription {hold!r}, which keeps unread events, failed: {error}") from None
+        raise BrokerError(f"cannot make the subscription {hold!r}, which keeps events: {error}") from None
     await answer(consumer.close_async)
 
 
 async def keep_trimming(client: Client, address: str) -> None:
-    seconds = client.options.hold_days * 86_400
-    await _regularly(client, address, lambda hold, done: hold.seek_async(_milliseconds_ago(seconds), done))
+    def trim(hold: Any, done: Any) -> None:
+        hold.seek_async(int(max(time() - client.options.hold_days * 86_400, 0) * 1000), done)
+
+    await _regularly(client, address, trim, _TRIM_INTERVAL)
 
 
 async def keep_removing(client: Client, address: str) -> None:
     """Only for a member of a group, whose own subscription keeps the events."""
-    await _regularly(client, address, lambda hold, done: hold.unsubscribe_async(done))
+    await _regularly(client, address, lambda hold, done: hold.unsubscribe_async(done), _REMOVE_INTERVAL)
 
 
-async def _regularly(client: Client, address: str, act: Callable[[Any, Any], None]) -> None:
-    """A turn that fails, as when two meet, only leaves events held until the next."""
-    await asyncio.sleep(_FIRST_AFTER)
+async def _regularly(client: Client, address: str, act: Callable[[Any, Any], None], interval: float) -> None:
+    """Soon after the start, then at each interval. Two turns that meet may fail, which drops nothing."""
+    pause = interval / 20
     while client.options.hold_days:
+        await asyncio.sleep(pause * random.uniform(0.5, 1))
+        pause = interval
         try:
             hold = await client.consumer(address, UNCLAIMED)
             await answer(act, hold)
             await answer(hold.close_async)
         except BrokerError as error:
-            log.warning("cannot tend the subscription %r of %r: %s", UNCLAIMED, address, error)
-        await asyncio.sleep(_INTERVAL)
-
-
-def _milliseconds_ago(seconds: float) -> int:
-    return int(max(time() - seconds, 0) * 1000)
+            log.warning("cannot reach the subscription %r of %r: %s", UNCLAIMED, address, error)

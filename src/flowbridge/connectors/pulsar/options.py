@@ -1,5 +1,6 @@
 """What is particular to Pulsar in a channel's `options`."""
 
+import re
 import ssl
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,8 @@ from flowbridge.connectors.security import SecurityOptions, read_secret
 from flowbridge.errors import SettingsError
 from flowbridge.settings import BrokerUrl, Count
 
+_HOSTS_ALONE = re.compile(r"[^/]*//([^/]*@)?[\w.-]+(:\d{1,5})?(,[\w.-]+(:\d{1,5})?)*/?")
+
 
 class PulsarOptions(SecurityOptions):
     namespace: str = Field(default="public/default", pattern=r"^[^/]+/[^/]+$")
@@ -21,7 +24,7 @@ class PulsarOptions(SecurityOptions):
     token_file: Path | None = None
 
     def check(self, url: BrokerUrl) -> None:
-        """Refuses what the client would ignore."""
+        """Refuses what the client would ignore, or would quote in an error."""
         user = self.username or url.login[0]
         password = self.password or self.password_file or url.login[1]
         tls = self.tls
@@ -31,7 +34,7 @@ class PulsarOptions(SecurityOptions):
             (tls and tls.key_file and not tls.cert_file, "needs options.tls.cert_file with key_file"),
             (bool(user) != bool(password), "needs both options.username and password or password_file"),
             (user and (self.token or self.token_file), "takes a username or a token, not both"),
-            (not url.rstrip("/").endswith(url.hosts), "takes no path or query: see options.namespace"),
+            (not _HOSTS_ALONE.fullmatch(url), "takes pulsar://host:port,host:port, with no path or query"),
         ):
             if wrong:
                 raise SettingsError(f"the Pulsar connector {advice}")

@@ -39,6 +39,8 @@ class PulsarSender:
         )
 
     async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
+        if not self._producer.is_connected():  # left to itself, it may wait a minute to connect again
+            raise BrokerError("the connection was lost, or the topic has moved to another broker")
         results: dict[int, Any] = {}
         answered = asyncio.get_running_loop().create_future()
 
