@@ -28,11 +28,14 @@ def encode(
         # Data that is itself an envelope would be taken for the event, so it needs one around it.
         if mode == "binary" and not (content_type and payload.MEDIA_TYPES[content_type].is_envelope):
             body = event.body
-            if body is None:
-                content_type = None  # its absence is how AMQP tells no data from empty data
             prefix, as_bytes = binding.prefix, binding.binary_headers
+            # Kafka, the transport whose headers are bytes, also has a null body. On the others, only the
+            # absence of a content type tells no data from empty data.
+            unlabelled = body is None and not as_bytes
+            if unlabelled:
+                content_type = None
             for name, value in attributes.items():
-                if value is not None and (name != "datacontenttype" or body is None):
+                if value is not None and (name != "datacontenttype" or unlabelled):
                     text = value if type(value) is str else canonical(name, value)
                     headers.append((prefix + name, text.encode() if as_bytes else text))
         elif mode in ("binary", "structured"):
