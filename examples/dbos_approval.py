@@ -24,7 +24,9 @@ async def approval(placed: Event) -> None:
 
 
 async def main(database: str) -> None:
-    DBOS(config={"name": "orders", "system_database_url": database, "log_level": "WARNING"})
+    # Without a version of your own, any edit to a workflow leaves its waiting instances behind.
+    config = {"name": "orders", "application_version": "1", "system_database_url": database}
+    DBOS(config=config | {"log_level": "WARNING"})
     DBOS.launch()
     async with bridge:
         await place_and_approve_an_order()

@@ -7,8 +7,9 @@ import pytest
 from cloudevents.core.bindings import rabbitmq as binding
 from cloudevents.core.v1.event import CloudEvent
 
-from flowbridge import BrokerError, DoNotRetry, Event, MessageRefused, PublishError
+from flowbridge import BrokerError, DoNotRetry, Event, MessageRefused, PublishError, RetryLater
 from flowbridge.connectors.amqp import feed
+from flowbridge.errors import is_outage
 from flowbridge.testing.contract import Site, collect, numbered, numbers, until
 
 HEADERS = {
@@ -304,3 +305,35 @@ async def test_a_burst_of_acknowledgements_just_before_a_stop_is_not_dropped(amq
         await successor.publish_many(numbered(1, start=200))
         await until(lambda: 200 in numbers(received))
     assert numbers(received) == [0, 200]
+
+
+async def test_a_queue_that_would_discard_an_event_has_it_dead_lettered_first(amqp, raw):
+    queue = await raw.declare_queue(
+        f"{amqp.address}.first", durable=True, arguments={"x-queue-type": "quorum"}
+    )
+    bridge, calls = amqp.bridge(), []
+
+    @bridge.on()
+    async def wait(event):
+        calls.append(event)
+        raise RetryLater("the database is away")
+
+    for start in range(25):
+        async with bridge:
+            if not start:
+                await bridge.publish_many(numbered(3, keys=1))
+            await until(lambda: calls or inbox(bridge).dead_lettered == 3)
+            if not calls:
+                break
+        calls.clear()
+    letter = await first_message(await raw.get_queue(f"{queue.name}.dlq"))
+    assert "x-delivery-limit" in letter.headers["dead-letter-reason"]
+
+
+async def test_a_full_queue_fails_a_publish_in_a_way_that_an_emit_waits_out(amqp, raw):
+    async with amqp.bridge() as bridge:
+        full = {"x-max-length": 0, "x-overflow": "reject-publish"}
+        await (await raw.declare_queue(exclusive=True, arguments=full)).bind(amqp.address, "#")
+        with pytest.raises(PublishError, match="a queue is full") as raised:
+            await bridge.publish(numbered(1)[0])
+    assert is_outage(raised.value)

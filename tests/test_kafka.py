@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.partitioner import DefaultPartitioner
 from cloudevents.core.bindings import kafka as binding
 from cloudevents.core.v1.event import CloudEvent
@@ -217,3 +217,18 @@ async def test_an_invalid_record_does_not_fail_its_batch(kafka):
             await bridge.publish_many(events)
         await until(lambda: len(received) == 4)
     assert ([each.position for each in raised.value.failures], numbers(received)) == ([2], [0, 1, 3, 4])
+
+
+async def test_records_that_expired_unread_are_reported(kafka, caplog):
+    await create(kafka, kafka.address)
+    bridge = kafka.bridge()
+    received = collect(bridge)
+    async with bridge:
+        await bridge.publish_many(numbered(1))
+        await until(lambda: received)
+    await kafka.publish(numbered(9, start=1))
+    async with admin_of(kafka) as admin:
+        await admin.delete_records({TopicPartition(kafka.address, 0): RecordsToDelete(8)})
+    async with bridge:
+        await until(lambda: len(received) == 3)
+    assert "dropped its records 1 to 7 before this group read them" in caplog.text

@@ -60,6 +60,13 @@ async def test_faststreams_security_objects(secure, certificates):
     assert await round_trip(Site(secure.url, {"security": kind(USER, PASSWORD, context)})) == [0, 1, 2]
 
 
+async def test_the_tls_option_holds_beside_a_security_object(secure):
+    options = {"tls": secure.options["tls"], "security": SASLPlaintext(USER, PASSWORD)}
+    assert await round_trip(Site(secure.url, options)) == [0, 1, 2]
+    with pytest.raises(BrokerError, match="certificate verify failed"):
+        await Site(secure.url, options | {"tls": True}).bridge().start()
+
+
 async def test_a_wrong_password_is_refused_and_not_shown(secure, caplog):
     caplog.set_level(logging.DEBUG)
     wrong = "hunter2"

@@ -38,6 +38,10 @@ class MessageRefused(BrokerError):
     """The broker turned one message down. Sending it again unchanged would not help."""
 
 
+class BrokerFull(MessageRefused):
+    """The broker has no room for the message now. Whatever waits out an outage waits for this too."""
+
+
 class Failure(NamedTuple):
     """One event that was not confirmed, with its place among the events given."""
 
@@ -63,10 +67,19 @@ class RetryLater(Exception):
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether publishing failed only because the broker, or the bridge, is not there now."""
+    """Whether publishing failed only because the broker, or the bridge, is not there or has no room now."""
     if isinstance(error, PublishError):
         return all(is_outage(failure.error) for failure in error.failures)
-    return isinstance(error, BrokerError | NotRunning) and not isinstance(error, MessageRefused)
+    if isinstance(error, MessageRefused):
+        return isinstance(error, BrokerFull)
+    return isinstance(error, BrokerError | NotRunning)
+
+
+def is_connection_error(error: BaseException) -> bool:
+    """Every database driver has its own `OperationalError`, by the name that the DB-API gives it."""
+    return isinstance(error, ConnectionError) or any(
+        each.__name__ == "OperationalError" for each in type(error).mro()
+    )
 
 
 def describe(error: BaseException) -> str:

@@ -142,3 +142,16 @@ async def test_misuse_is_named(engine):
         await harness.send(event("placed"))
         await until(lambda: harness.published("*.workflow.completed.v1"))
         assert await result() == ["TimeoutError", "FlowbridgeError"]
+
+
+async def test_an_instance_of_another_version_is_warned_of(engine, monkeypatch, caplog):
+    @engine.workflow(start="placed", signals="approved")
+    async def order(placed):
+        return (await receive_async("approved")).data
+
+    async with Harness(engine.bridge, timeout=30) as harness:
+        await harness.send(event("placed"))
+        monkeypatch.setattr("dbos._utils.GlobalParams.app_version", "edited")
+        await harness.send(event("approved", data="yes"))
+        assert await result() == "yes"
+    assert "only once a process runs with its `application_version`" in caplog.text

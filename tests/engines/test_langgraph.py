@@ -1,5 +1,6 @@
 import asyncio
 import operator
+import sqlite3
 from typing import Annotated, TypedDict
 
 import pytest
@@ -185,3 +186,26 @@ def test_a_graph_with_breakpoints_is_refused():
     graph = sequence(pay=waits_for("a")).compile(interrupt_before=["pay"])
     with pytest.raises(SettingsError, match="breakpoints"):
         LangGraphEngine(Bridge(), InMemorySaver()).add("order", graph, start="placed")
+
+
+async def test_an_outage_of_the_checkpointer_uses_up_no_attempts():
+    class Flaky(InMemorySaver):
+        failures = 0
+
+        async def aput(self, *arguments):
+            if self.failures:
+                self.failures -= 1
+                raise sqlite3.OperationalError("database is locked")
+            return await super().aput(*arguments)
+
+    def charge(state):
+        saver.failures += not charged
+        charged.append(True)
+
+    saver, charged = Flaky(), []
+    builder = sequence(charge=charge, ship=lambda state: {"got": ["shipped"]})
+    engine, graph = attached(builder, saver, Bridge(retry={"attempts": 1}))
+    async with Harness(engine.bridge, timeout=30) as harness:
+        await harness.send(placed())
+    assert (await graph.aget_state(THREAD)).values["got"] == ["shipped"]
+    assert not harness.dead_letters()

@@ -1,14 +1,17 @@
+import asyncio
 from contextlib import asynccontextmanager
 from uuid import uuid4
 
 import pytest
 from temporalio.client import Client, WorkflowFailureError
+from temporalio.service import RetryConfig
 from temporalio.worker import Replayer, Worker
 
-from flowbridge import Bridge, Event
+from flowbridge import Bridge, Event, RetryLater
 from flowbridge.engines.temporal import TemporalEngine
 from flowbridge.testing import Harness
 from tests.engines.temporal_workflows import Careless, Impatient, Order, Relay, check
+from tests.sandbox import Sandbox
 
 
 class Site:
@@ -97,3 +100,25 @@ async def test_an_emit_that_can_never_succeed_fails_the_workflow(site, channel, 
             await (await site.start(Careless.run, channel, size)).result()
     assert cause in str(raised.value.cause.cause or raised.value.cause)
     assert harness.published("*.workflow.faulted.v1")
+
+
+async def test_unread_events_that_cannot_follow_a_new_run_are_dead_lettered(site):
+    site.engine.add(Relay.run, start="test.placed", signals="test.*")
+    large = [site.event("test.scan", letter * 800_000) for letter in "abc"]
+    async with site.running() as harness:
+        await harness.send(site.event("test.placed"), *large)
+        await harness.send(site.event("test.signal", 1), site.event("test.signal", "last"))
+        await asyncio.wait_for(site.client.get_workflow_handle(site.id).result(), 60)
+    assert {letter.event.id for letter in harness.dead_letters()} == {event.id for event in large}
+
+
+async def test_an_event_waits_while_temporal_is_away(sandboxes, tmp_path):
+    sandboxes("temporal")  # which installs it, or skips
+    server = Sandbox("temporal", tmp_path)
+    server.up()
+    try:
+        site = Site(await Client.connect(server.url, retry_config=RetryConfig(max_retries=1)))
+    finally:
+        server.down()
+    with pytest.raises(RetryLater, match="Temporal is away"):
+        await site.engine.signal(site.id, site.event("test.signal"))

@@ -148,3 +148,19 @@ async def test_a_lock_excludes_other_tasks_and_other_stores(postgres):
         cancelled.cancel()
         await asyncio.wait_for(asyncio.gather(*map(hold, stores * 3)), 20)
     assert most == [1] * 6
+
+
+async def test_a_lost_database_connection_uses_up_no_attempts(postgres):
+    bridge, calls = Bridge(service="payments", retry={"attempts": 1}), []
+    store = Store(bridge, postgres)
+
+    @bridge.on()
+    @store.inbox("capture").once
+    def capture(event, transaction):
+        calls.append(event.id)
+        if len(calls) == 1:
+            transaction.execute(text("select pg_terminate_backend(pg_backend_pid())"))
+
+    async with bridge:
+        await bridge.deliver(Event(type="a", source="/s"))
+        assert (len(calls), bridge.health().incoming["flow-in"].dead_lettered) == (2, 0)

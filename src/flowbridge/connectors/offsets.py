@@ -5,6 +5,7 @@ metadata lists the unfinished offsets and the end of what was read, and the next
 """
 
 import json
+import logging
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Callable
@@ -46,6 +47,12 @@ class Offsets(Window):
                 return marks[0], metadata
             del marks[(len(marks) + 1) // 2 :]  # an earlier end can only cause duplicates
         return marks[0], ""
+
+
+def report_expired(name: str, committed: int, start: int) -> None:
+    if committed < start:
+        text = "%s dropped its records %d to %d before this group read them: check its retention"
+        logging.getLogger("flowbridge").error(text, name, committed, start - 1)
 
 
 def _pack(marks: list[int]) -> str:

@@ -14,6 +14,8 @@ class Delivery(Message, gc=False, kw_only=True):
 
     window: Window
     position: int
+    doomed: str | None = None
+    """Why the broker is about to discard it. It then goes straight to the dead letters."""
 
     def acknowledge(self) -> None:
         self.window.finish(self.position)

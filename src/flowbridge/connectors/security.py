@@ -1,6 +1,7 @@
 """The TLS and login options that connectors share."""
 
 import ssl
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class SecurityOptions(Table):
     password: SecretStr | None = None
     password_file: Path | None = None
     security: Any = None
-    """One of FastStream's security objects, in place of the keys above."""
+    """One of FastStream's security objects, in place of the login."""
 
     @field_validator("tls", mode="before")
     @classmethod
@@ -54,6 +55,13 @@ class SecurityOptions(Table):
                 "expected an object from faststream.security; in a file, use `tls` and `username`"
             )
         return value
+
+    def secured(self, security: Any) -> Any:
+        """With a verifying context if it or `tls` asks for TLS. FastStream would ignore either."""
+        if security.ssl_context is None and (security.use_ssl or self.tls):
+            security = copy(security)
+            security.use_ssl, security.ssl_context = True, (self.tls or Tls()).context()
+        return security
 
     def login(self, url: BrokerUrl) -> tuple[str | None, str | None]:
         """Read for each new connection, so that a rotated secret takes effect."""

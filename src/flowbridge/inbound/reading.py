@@ -22,6 +22,8 @@ def reader_for(channel: str, settings: Incoming, wrapper: Wrapper | None) -> Cal
         size = delivery.window.unfinished.get(delivery.position, 0)
         if size > limit:
             raise too_large("message", size, limit)
+        if delivery.doomed:
+            raise InvalidEvent(delivery.doomed)
         try:
             event = wire.decode(delivery)
         except NotAnEvent:

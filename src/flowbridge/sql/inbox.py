@@ -7,9 +7,10 @@ from functools import wraps
 from inspect import iscoroutinefunction
 
 from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy.exc import DBAPIError
 
 from flowbridge import wire
-from flowbridge.errors import SettingsError
+from flowbridge.errors import RetryLater, SettingsError, is_connection_error
 from flowbridge.event import Event
 from flowbridge.patterns import matches
 from flowbridge.sql.dialects import (
@@ -61,9 +62,15 @@ class Inbox:
 
         @wraps(handler, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
         def handle(event: Event) -> None:
-            with self._begin() as connection:
-                if self.accept(connection, event):
-                    handler(event, connection)
+            is_new = False
+            try:
+                with self._begin() as connection:
+                    if is_new := self.accept(connection, event):
+                        handler(event, connection)
+            except DBAPIError as error:  # one from the handler's own statement may never pass
+                if error.connection_invalidated or (not is_new and is_connection_error(error)):
+                    raise RetryLater(f"the database is away ({type(error.orig).__name__})") from error
+                raise
 
         return handle
 

@@ -126,7 +126,7 @@ def _endpoint(url: BrokerUrl, options: AmqpOptions) -> tuple[URL, ssl.SSLContext
     if options.security is not None:
         from faststream.rabbit.security import parse_security
 
-        given = parse_security(options.security)
+        given = parse_security(options.secured(options.security))
         username, password = given.get("login", username), given.get("password", password)
         encrypted, context = encrypted or given["ssl"], given["ssl_context"]
         if "auth" in given:

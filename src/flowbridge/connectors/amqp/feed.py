@@ -15,6 +15,7 @@ from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.errors import BrokerError
 
 _MAX_PREFETCH = 65_535
+_LAST_DELIVERY = 18
 _ACK_DELAY = 0.02
 _POLL = 0.05
 _UNCLAIMED_INTERVAL = 2.0
@@ -40,7 +41,7 @@ class AmqpFeed:
         self._arrived: list[Delivery] = []
         self._last_tag = 0
         self._queues_read: list[str] = []
-        self._accepting = True
+        self._accepting = self._may_discard = True
         self._paused_since: float | None = None
         self._acks: deque[tuple[int, bool]] = deque()
         self._ack_due = asyncio.Event()
@@ -49,6 +50,7 @@ class AmqpFeed:
         self._channel: aiormq.Channel
 
     async def open(self) -> None:
+        self._may_discard = not await self._topology.keeps_redelivering(self._queue)
         self._channel = await self._connection.channel()
         await self._channel.basic_qos(prefetch_count=self._prefetch)
         self._channel.on_consumer_cancel_callbacks.add(self._cancelled)
@@ -146,6 +148,8 @@ class AmqpFeed:
             position=tag,
             properties=properties,
         )
+        if self._may_discard and _deliveries_so_far(message) >= _LAST_DELIVERY:
+            delivery.doomed = f"{self._queue!r} may discard it at its 20th delivery: see x-delivery-limit"
         self._window.admit(tag, delivery.weigh())
         self._last_tag = tag
         if not self._arrived:
@@ -221,3 +225,9 @@ class AmqpFeed:
                 await self._channel.close()
         finally:
             await self._connection.close()
+
+
+def _deliveries_so_far(message: Any) -> int:
+    headers = message.header.properties.headers if message.delivery.redelivered else None
+    count = (headers or {}).get("x-delivery-count")
+    return count if isinstance(count, int) else 0

@@ -15,7 +15,7 @@ from aiormq import spec
 from aiormq.exceptions import ChannelAccessRefused, DeliveryError, PublishError
 
 from flowbridge.connectors.amqp.connection import Connection, lost_as_error
-from flowbridge.errors import BrokerError, MessageRefused, describe
+from flowbridge.errors import BrokerError, BrokerFull, MessageRefused, describe
 from flowbridge.tasks import cancel, start_later
 from flowbridge.wire import Message
 
@@ -123,7 +123,7 @@ class AmqpSender:
         if self._max_body_bytes and len(message.body or b"") > self._max_body_bytes:
             return MessageRefused(f"it is larger than the broker's limit of {self._max_body_bytes} bytes")
         if isinstance(error, DeliveryError):
-            return MessageRefused("the broker did not accept it: a queue is full or unavailable")
+            return BrokerFull("the broker did not accept it: a queue is full or unavailable")
         if isinstance(error, ChannelAccessRefused):
             return MessageRefused(describe(error))
         if isinstance(error, TypeError | ValueError | OverflowError):

@@ -32,6 +32,7 @@ class Topology:
         self._address = address
         self._claim = f"{address}:claim"
         self._groups = f"{address}:groups"
+        self._group_arguments = {"x-single-active-consumer": options.single_active_consumer}
         self._channel: aiormq.Channel | None = None
         self.unclaimed = f"{address}:unclaimed" if options.declare and options.hold_days else None
 
@@ -50,8 +51,7 @@ class Topology:
             )
             return existing
         queue = self.queue_of(group)
-        arguments = {"x-single-active-consumer": self._options.single_active_consumer}
-        await self._ensure_queues({queue: arguments, **self._unclaimed_queue()})
+        await self._ensure_queues({queue: self._group_arguments, **self._unclaimed_queue()})
         if self._options.declare:
             await self._ensure_exchanges()
             await self._call(lambda channel: channel.queue_bind(queue, self._address, "#"))
@@ -110,10 +110,25 @@ class Topology:
         if any(created) and self._options.queue_type == "quorum":
             await asyncio.sleep(_QUORUM_SETTLING)
 
-    async def _ensure_queue(self, name: str, arguments: dict[str, Any]) -> bool:
+    async def keeps_redelivering(self, queue: str) -> bool:
+        """Whether it is as we would have made it. Only a declaration with the same arguments succeeds."""
+        if self._options.declare and not self._options.queue:
+            arguments = self._with_type(self._group_arguments)
+            with suppress(ChannelPreconditionFailed, ChannelAccessRefused):
+                await self._call(
+                    lambda channel: channel.queue_declare(queue, durable=True, arguments=arguments)
+                )
+                return True
+        return False
+
+    def _with_type(self, arguments: dict[str, Any]) -> dict[str, Any]:
         arguments = {**arguments, "x-queue-type": self._options.queue_type}
         if self._options.queue_type == "quorum":
             arguments["x-delivery-limit"] = -1  # by default the twentieth redelivery discards the message
+        return arguments
+
+    async def _ensure_queue(self, name: str, arguments: dict[str, Any]) -> bool:
+        arguments = self._with_type(arguments)
         return await self._ensure(
             f"queue {name!r}",
             lambda channel: channel.queue_declare(name, passive=True),

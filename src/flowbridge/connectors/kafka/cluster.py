@@ -107,6 +107,8 @@ class Cluster:
     async def _create(self, topic: str, configs: dict[str, str]) -> None:
         admin = await self.admin()
         replicas = self.options.replication_factor or min(3, len((await admin.describe_cluster())["brokers"]))
+        if replicas >= 3:  # by default `acks=all` is content with the leader, once the others lag
+            configs = {"min.insync.replicas": "2", **configs}
         response = await admin.create_topics(
             [NewTopic(topic, self.options.partitions, replicas, None, configs)]
         )

@@ -9,7 +9,7 @@ from typing import Any, cast
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
 
 from flowbridge.connectors.kafka.cluster import Cluster, starting, stop
-from flowbridge.connectors.offsets import MAX_METADATA, Offsets
+from flowbridge.connectors.offsets import MAX_METADATA, Offsets, report_expired
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.errors import BrokerError, describe
 from flowbridge.settings import MIB
@@ -91,6 +91,7 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
                 commits = await admin.list_consumer_group_offsets(
                     self._source.group, partitions=list(assigned)
                 )
+                await self._report_expired({each: commit.offset for each, commit in commits.items()})
         except Exception as error:
             log.warning("cannot read the last commits, so events may repeat: %s", describe(error))
         self._partitions = {
@@ -100,6 +101,12 @@ class KafkaFeed(ConsumerRebalanceListener):  # type: ignore[misc]
         self._consumer.resume(*assigned)
         self._joined.set()
         self._room.set()
+
+    async def _report_expired(self, commits: dict[TopicPartition, int]) -> None:
+        """aiokafka would move on to the oldest record without a word."""
+        if read_before := [partition for partition, offset in commits.items() if offset >= 0]:
+            for partition, start in (await self._consumer.beginning_offsets(read_before)).items():
+                report_expired(f"{partition.topic}[{partition.partition}]", commits[partition], start)
 
     async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
         self._joined.clear()

@@ -1,7 +1,6 @@
 """What is particular to Kafka in a channel's `options`."""
 
 import logging
-import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +39,7 @@ class KafkaOptions(SecurityOptions):
             return {}
         from faststream.kafka.security import parse_security
 
-        arguments = parse_security(security)
-        if security.use_ssl and security.ssl_context is None:
-            arguments["ssl_context"] = ssl.create_default_context()
+        arguments = parse_security(self.secured(security))
         if arguments.get("sasl_mechanism") == "OAUTHBEARER":
             if not (self.token_provider or self.token_file):
                 raise SettingsError("OAuth for Kafka needs options.token_file or options.token_provider")

@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
-from copy import copy
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -16,7 +15,7 @@ from nats.errors import NoServersError
 from nats.js import JetStreamContext
 from pydantic import Field
 
-from flowbridge.connectors.security import SecurityOptions, Tls, read_secret
+from flowbridge.connectors.security import SecurityOptions, read_secret
 from flowbridge.errors import BrokerError, SettingsError, describe
 from flowbridge.settings import BrokerUrl, Count
 
@@ -35,12 +34,6 @@ class NatsOptions(SecurityOptions):
     credentials_file: Path | None = None
 
     def security_for(self, url: BrokerUrl) -> BaseSecurity:
-        security: BaseSecurity = copy(self.security) or self._login(url)
-        if security.ssl_context is None and (security.use_ssl or self.tls):  # else FastStream goes without
-            security.ssl_context = (self.tls or Tls()).context()
-        return security
-
-    def _login(self, url: BrokerUrl) -> BaseSecurity:
         username, password = self.login(url)
         if self.credentials_file:
             return NatsCredentials.from_raw(read_secret(self.credentials_file) + "\n")
@@ -92,7 +85,7 @@ class Connection:
         broker = NatsBroker(
             server,
             name="flowbridge",
-            security=self.options.security_for(self._url),
+            security=self.options.secured(self.options.security or self.options.security_for(self._url)),
             allow_reconnect=False,
             max_reconnect_attempts=1,  # these two hold for the first connection too
             reconnect_time_wait=0,

@@ -10,7 +10,7 @@ from flowbridge.connectors.nats.connection import Connection
 from flowbridge.connectors.nats.cursor import IDLE_LIMIT, Cursor, Record
 from flowbridge.connectors.nats.lease import Checkpoints, Lease
 from flowbridge.connectors.nats.streams import Stream, find_stream
-from flowbridge.connectors.offsets import Offsets
+from flowbridge.connectors.offsets import Offsets, report_expired
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.errors import BrokerError
 from flowbridge.tasks import cancel, until_one_ends
@@ -96,6 +96,8 @@ class _Reader:
         self._start = checkpoints.get(stream.identity, (0, ""))
         if self._start[0] > stream.info.state.last_seq + 1:  # the stream was cut back
             self._start = 0, ""
+        elif self._start[0]:
+            report_expired(stream.name, self._start[0], stream.info.state.first_seq)
         self._offsets = Offsets(self._finished, *self._start)
         self._room = asyncio.Event()
 

@@ -12,7 +12,7 @@ from nats.errors import BadHeaderError
 
 from flowbridge.connectors.nats import headers
 from flowbridge.connectors.nats.connection import Connection
-from flowbridge.errors import BrokerError, MessageRefused
+from flowbridge.errors import BrokerError, BrokerFull, MessageRefused
 from flowbridge.wire import Message
 
 _STREAM_IS_FULL = 10077
@@ -110,5 +110,5 @@ def _size(written: dict[str, str]) -> int:
 
 
 def _error(code: int, err_code: int = 0, description: str = "", **_: object) -> BrokerError:
-    is_final = code == 400 or err_code == _STREAM_IS_FULL
-    return (MessageRefused if is_final else BrokerError)(f"the stream did not accept it: {description}")
+    kind = BrokerFull if err_code == _STREAM_IS_FULL else MessageRefused if code == 400 else BrokerError
+    return kind(f"the stream did not accept it: {description}")

@@ -1,6 +1,7 @@
 """The bridge's side: registers workflows, starts them, and sends them events."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial, wraps
@@ -29,6 +30,9 @@ from flowbridge.settings import FLOW_IN
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ENDED = ("SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED")
+_DEFAULTS: dict[str, Any] = {"max_recovery_attempts": None}  # DBOS counts each restart during a wait
+
+log = logging.getLogger("flowbridge")
 
 
 class DBOSEngine(Engine):
@@ -67,7 +71,7 @@ class DBOSEngine(Engine):
                 execution = Run(self, workflow, iscoroutinefunction(function), reports)
                 return await execution.run(function, args, kwargs)
 
-            as_workflow = DBOS.workflow(name=workflow.name, **options)
+            as_workflow = DBOS.workflow(name=workflow.name, **_DEFAULTS | options)
             self._functions[workflow.name] = as_workflow(_like(function, run))
             return cast(F, self._functions[workflow.name])
 
@@ -113,6 +117,9 @@ class DBOSEngine(Engine):
             return Outcome.DUPLICATE
         if found[0].status in _ENDED:  # DBOS would take the message, and nobody would read it
             return Outcome.DUPLICATE if _has_read(instance, event) else Outcome.FINISHED
+        if (version := found[0].app_version) not in (None, DBOS.application_version):
+            text = "%r gets %r only once a process runs with its `application_version`, %r"
+            log.warning(text, instance, event, version)
         DBOS.send(instance, wire.to_json(event), TOPIC, idempotency_key=identity(event))
         if instance in self.listening or not _is_closing(instance) or _has_read(instance, event):
             return Outcome.DELIVERED

@@ -21,7 +21,7 @@ from flowbridge.engines.langgraph.run import (
     config_of,
 )
 from flowbridge.engines.mailbox import Mailbox
-from flowbridge.errors import FlowbridgeError, SettingsError
+from flowbridge.errors import FlowbridgeError, RetryLater, SettingsError, is_connection_error
 from flowbridge.event import Event
 from flowbridge.settings import FLOW_IN
 
@@ -99,8 +99,13 @@ class LangGraphEngine(Engine):
 
     @asynccontextmanager
     async def _lock(self, instance: str) -> AsyncIterator[None]:
-        async with self._locks.setdefault(instance, asyncio.Lock()), self._shared_lock(instance):
-            yield
+        try:
+            async with self._locks.setdefault(instance, asyncio.Lock()), self._shared_lock(instance):
+                yield
+        except Exception as error:  # a node's own errors end in the instance, and never get here
+            if is_connection_error(error):
+                raise RetryLater(f"the checkpointer is away ({type(error).__name__})") from error
+            raise
 
     async def _load(self, instance: str) -> Record | None:
         saved = await self._checkpointer.aget(config_of(instance, NAMESPACE))

@@ -1,7 +1,8 @@
 """The bridge's side: starts and signals workflows, and runs their activities."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -10,14 +11,10 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.converter import TransferTypeConverter, transfer_type_convertible
-from temporalio.exceptions import (
-    WorkflowAlreadyStartedError,
-)
+from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.plugin import SimplePlugin
 from temporalio.service import RPCError, RPCStatusCode
-from temporalio.worker import (
-    WorkflowRunner,
-)
+from temporalio.worker import WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from flowbridge import wire
@@ -33,12 +30,18 @@ from flowbridge.engines.temporal.run import (
     RunInterceptor,
     not_retryable,
 )
-from flowbridge.errors import FlowbridgeError
+from flowbridge.errors import FlowbridgeError, RetryLater
 from flowbridge.event import Event
 from flowbridge.event.annotations import data_type_in, data_type_of
 from flowbridge.settings import FLOW_IN
 
 _QUERY_TIMEOUT = timedelta(seconds=10)
+_OUTAGES = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,  # how the client reports its own time-out
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+)
 
 
 class _AsJson(TransferTypeConverter[Event, str]):
@@ -90,9 +93,10 @@ class TemporalEngine(Engine):
     async def start(self, workflow: Workflow, instance: str, event: Event) -> Outcome:
         options = self._options[workflow.name]
         try:
-            await self._client.start_workflow(
-                **options, arg=event, id=instance, id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE
-            )
+            with _waiting_out_outages():
+                await self._client.start_workflow(
+                    **options, arg=event, id=instance, id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE
+                )
         except WorkflowAlreadyStartedError:
             return await self.signal(instance, event)
         return Outcome.STARTED
@@ -100,7 +104,8 @@ class TemporalEngine(Engine):
     async def signal(self, instance: str, event: Event) -> Outcome:
         handle = self._client.get_workflow_handle(instance)
         try:
-            await handle.signal(SIGNAL, event)
+            with _waiting_out_outages():
+                await handle.signal(SIGNAL, event)
             return Outcome.DELIVERED
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
@@ -130,6 +135,16 @@ class TemporalEngine(Engine):
     async def _reject(self, instance: str, event: Event) -> None:
         async with asyncio.timeout(ACTIVITY_TIMEOUT.total_seconds()):
             await self.reject(instance, event)
+
+
+@contextmanager
+def _waiting_out_outages() -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status in _OUTAGES and "larger than max" not in error.message:
+            raise RetryLater(f"Temporal is away or busy ({error.status.name})") from error
+        raise
 
 
 def _letting_flowbridge_through(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -44,6 +44,7 @@ _REPORTS = "flowbridge.lifecycle"
 ACTIVITY_TIMEOUT = timedelta(seconds=10)  # also how long a dead worker's emit waits for another
 _RETRY = RetryPolicy(maximum_interval=timedelta(seconds=5))
 _MAX_PAYLOAD = 2_000_000  # past the server's limit, the workflow would be stuck and not told
+_MAX_MEMO = 1_500_000  # the rest of the limit is for the user's own
 _MAX_REPORTS = 3  # in one activity
 _RUN: ContextVar["_Run"] = ContextVar("flowbridge.temporal")
 
@@ -94,6 +95,7 @@ class _Run:
             output = await call()
         except workflow.ContinueAsNewError:
             await self._settle()
+            await self._reject_overflow()
             self._continue()  # again, with the events that came meanwhile
         except (Exception, asyncio.CancelledError) as error:
             if is_cancelled_exception(error):
@@ -116,6 +118,16 @@ class _Run:
         unread = self._mailbox.unread
         while unread:  # Temporal does not close a workflow that has a signal on its way
             await _activity(REJECT, self._emitter.instance, unread.pop(next(iter(unread))))
+
+    async def _reject_overflow(self) -> None:
+        """What does not fit the memo is dead-lettered, largest first, or the workflow would be stuck."""
+        unread = self._mailbox.unread
+        while (excess := len(json.dumps(self._mailbox.dump())) - _MAX_MEMO) > 0:
+            sizes = {key: len(json.dumps(wire.to_json(event))) for key, event in unread.items()}
+            for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+                if excess > 0 and (event := unread.pop(key, None)):
+                    excess -= sizes[key]
+                    await _activity(REJECT, self._emitter.instance, event)
 
     async def emit(self, type: str, data: Any, channel: str | None, attributes: dict[str, Any]) -> None:
         self._emits += 1
