@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROFILE ?= channels/memory.toml
 
-.PHONY: demo test lint soak bench
+.PHONY: demo test lint soak bench interop
 
 demo: .venv/.demo
 	$(BIN)/python examples/order_approval.py $(PROFILE)
@@ -15,6 +15,9 @@ soak: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+interop: .venv/.dev
+	$(BIN)/pytest interop $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""Exchanges events with programs that are built on other CloudEvents libraries."""
