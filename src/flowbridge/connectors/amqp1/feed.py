@@ -16,7 +16,7 @@ from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.connectors.window import Window
 from flowbridge.wire import AMQP
 
-_UNCLAIMED_INTERVAL = 0.05
+_UNCLAIMED_INTERVAL = 0.1
 _LAG_INTERVAL = 2.0
 
 
@@ -58,9 +58,8 @@ class Amqp1Feed:
             for queue, link in self._queues:
                 self._links.append(link)
                 self._advance()
-                # The next queue waits until all that is left of this one is here, and not with a replica.
-                while queue.held and await self._count(queue) > len(self._window.unfinished):
-                    await asyncio.sleep(_UNCLAIMED_INTERVAL)
+                if queue.held:
+                    await self._until_all_is_here(queue)
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_LAG_INTERVAL):
@@ -68,6 +67,15 @@ class Amqp1Feed:
                 await self._count(queue)
         finally:
             self._links = []
+
+    async def _until_all_is_here(self, queue: Queue) -> None:
+        """Twice in a row, as the broker's count misses what is on its way to disk or back from a replica."""
+        in_a_row = 0
+        while True:
+            in_a_row = in_a_row + 1 if await self._count(queue) <= len(self._window.unfinished) else 0
+            if in_a_row == 2:
+                return
+            await asyncio.sleep(_UNCLAIMED_INTERVAL)
 
     async def _count(self, queue: Queue) -> int:
         length = await self._topology.length_of(queue)

@@ -1,6 +1,5 @@
 """Creates and checks addresses and queues. AMQP 1.0 has no words for that, so this part is Artemis's."""
 
-import asyncio
 import json
 import re
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from flowbridge.errors import BrokerError, SettingsError
 
 _NO_LIMIT = {"maxDeliveryAttempts": -1}  # by default, ten crashes move a whole window to the broker's DLQ
 _ADDRESS_EXISTS, _NO_RESOURCE = "AMQ229204", "AMQ229067"
-_JOURNAL_DELAY = 0.1
 _ADVICE = "options.management = false does without, and leaves the set-up to you"
 
 
@@ -73,8 +71,7 @@ class Topology:
                 raise BrokerError(f"the queue {queue.name!r} does not exist")
             return [queue]
         await self.for_sending(address)
-        if await self._ensure_queue(queue):
-            await asyncio.sleep(_JOURNAL_DELAY)  # an event that just missed it is counted once it is on disk
+        await self._ensure_queue(queue)
         ids = {name: await self.ask(f"queue.{name}", "getID") for name in await self.groups_queues(address)}
         return [unclaimed_of(address), queue] if min(ids, key=ids.__getitem__) == queue.name else [queue]
 
@@ -99,16 +96,14 @@ class Topology:
         if not await self.has_address(address):
             await self._create(f"the address {address!r}", "createAddress", address, "MULTICAST")
 
-    async def _ensure_queue(self, queue: Queue, selector: str | None = None) -> bool:
-        """Whether it was missing."""
+    async def _ensure_queue(self, queue: Queue, selector: str | None = None) -> None:
         if await self.length_of(queue) is not None:
-            return False
+            return
         shape = {"name": queue.name, "address": queue.address, "routing-type": "MULTICAST"}
         wanted = {"durable": True, "exclusive": True, "max-consumers": -1, "ring-size": -1}
         unwanted = dict.fromkeys(["auto-delete", "purge-on-no-consumers", "auto-create-address"], False)
         config = shape | wanted | unwanted | ({"filter-string": selector} if selector else {})
         await self._create(f"the queue {queue.name!r}", "createQueue", json.dumps(config), True)
-        return True
 
     async def _ensure_settings(self, address: str, wanted: dict[str, Any]) -> None:
         settings = json.loads(await self.ask("broker", "getAddressSettingsAsJSON", address))
