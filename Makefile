@@ -8,7 +8,7 @@ demo: .venv/.demo
 	$(BIN)/python examples/order_approval.py $(PROFILE)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n4 --dist loadgroup $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -7,8 +7,6 @@ from tests.process import wait_until
 
 # SmallRye and the Go SDK add these to say which record an event came in.
 ABOUT_THE_RECORD = {"kafkatopic", "kafkapartition", "kafkaoffset", "partitionkey"}
-# SmallRye sends these as an AMQP map, list, number or null, which the amqp1 connector does not convert.
-NATIVE_VALUES = {name for name, case in CASES.items() if "json" in case} | {"no-data-with-media-type"}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -26,11 +24,7 @@ def test_the_peer_reads_our_event(pair, mode, case):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("mode", MODES)
-def test_we_read_the_peers_event(pair, mode, case, request):
-    if (pair.name, mode) == ("quarkus/amqp1", "binary") and case in NATIVE_VALUES:
-        request.applymarker(
-            pytest.mark.xfail(reason="the amqp1 connector reads only text and bytes", strict=True)
-        )
+def test_we_read_the_peers_event(pair, mode, case):
     sent, limit = described(case), limit_in(WRITING, pair, mode, case)
     earlier = len(pair.peer.logged())
     pair.peer.order(mode=mode, **sent)

@@ -8,7 +8,7 @@ from collections import Counter
 from time import monotonic
 
 from tests.ledger import Trial
-from tests.sandbox import Sandbox
+from tests.sandbox import BROKERS, Sandbox
 
 
 async def soak(sandbox, directory, events, faults, seed):
@@ -34,7 +34,7 @@ async def soak(sandbox, directory, events, faults, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("brokers", nargs="*", default=["kafka", "amqp"])
+    parser.add_argument("brokers", nargs="*", default=BROKERS)
     parser.add_argument("--events", type=int, default=1_000_000)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=1)

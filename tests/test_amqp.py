@@ -2,6 +2,7 @@ import asyncio
 from datetime import UTC, datetime
 
 import aio_pika
+import aiormq
 import pamqp.encode
 import pytest
 from cloudevents.core.bindings import rabbitmq as binding
@@ -337,3 +338,21 @@ async def test_a_full_queue_fails_a_publish_in_a_way_that_an_emit_waits_out(amqp
         with pytest.raises(PublishError, match="a queue is full") as raised:
             await bridge.publish(numbered(1)[0])
     assert is_outage(raised.value)
+
+
+class WithoutId(aiormq.spec.Basic.Properties):
+    """By itself the client would invent one."""
+
+    def marshal(self):
+        return aiormq.spec.Basic.Properties().marshal()
+
+
+async def test_plain_messages_that_are_alike_and_have_no_message_id_are_no_duplicates(amqp):
+    bridge = amqp.bridge(plain={"type": "charge", "source": "/till"})
+    received = collect(bridge)
+    async with bridge, aiormq.Connection(amqp.url) as connection:
+        channel = await connection.channel()
+        for _ in range(2):
+            await channel.basic_publish(b"10", exchange=amqp.address, properties=WithoutId())
+        await until(lambda: len(received) == 2)
+    assert received[0].id != received[1].id

@@ -19,7 +19,7 @@ from flowbridge.connectors.amqp1.topology import Queue, Topology, unclaimed_of
 from flowbridge.connectors.inspection import Place, State
 from flowbridge.errors import MessageRefused
 from flowbridge.settings import BrokerUrl
-from flowbridge.testing.contract import Site, collect, numbered, numbers, until
+from flowbridge.testing.contract import Site, assert_in_order_by_key, collect, numbered, numbers, until
 from tests.ledger import dead_letters_of
 from tests.sandbox import PASSWORD, USER
 
@@ -92,10 +92,10 @@ def test_a_damaged_message_raises_nothing_and_can_be_dead_lettered(data):
         (encoded(b"\x00\xff"), b"\x00\xff"),
         (encoded(None), b""),
         (b"\x00\x53\x75\xa0\x02ab\x00\x53\x75\xa0\x01c", b"abc"),
-        (b"\x00\x53\x77\x54\x07", b"\x00\x53\x77\x54\x07"),
+        (b"\x00\x53\x77\x54\x07", b"7"),
         (b"\x00\x53\x75\xa0\x09short", b"\x00\x53\x75\xa0\x09short"),
     ],
-    ids=["text value", "binary value", "none", "two data sections", "a number stays encoded", "cut short"],
+    ids=["text value", "binary value", "none", "two data sections", "a number", "cut short"],
 )
 def test_bodies(raw, body):
     assert sections.read(raw)[1] == body
@@ -401,3 +401,17 @@ async def test_dead_letters_are_listed_and_replayed_to_their_group_alone(site):
         left = collect(reader)
         await until(lambda: len(left) == 2)
     assert numbers(left) == [0, 3]
+
+
+async def test_the_order_holds_when_an_address_starts_to_page(site):
+    for limit in range(100, 400, 20):
+        site = Site(site.url)
+        await manage(
+            site, "broker", "addAddressSettings", site.address, json.dumps({"maxSizeMessages": limit})
+        )
+        bridge = site.bridge()
+        received = collect(bridge)
+        async with bridge:
+            await bridge.publish_many(numbered(600, keys=20))
+            await until(lambda: len(received) == 600)  # noqa: B023
+        assert_in_order_by_key(received)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flowbridge import Event, wire
-from flowbridge.connectors.amqp.deliveries import unwrap_amqp_1_0
 from flowbridge.wire import Message
+from flowbridge.wire.amqp_values import unwrap_amqp_1_0
 
 COMMON = {
     "specversion": "1.0",

@@ -167,3 +167,16 @@ def test_a_login_does_not_reach_another_broker():
     same, other = settings.outgoing_channels().values()
     assert (same.options["password"], other.options) == (SECRET, {"tls": True})
     assert SECRET not in settings.model_dump_json()
+
+
+def test_a_url_keeps_its_password_out_of_any_text():
+    settings = Settings(url="amqp://user:hunter2@host/")
+    url = settings.incoming_channels()["flow-in"].url
+    assert "hunter2" not in f"{url} {url!s} {url:>40} {settings.model_dump()} {settings}"
+    assert url.whole == "amqp://user:hunter2@host/"
+
+
+def test_no_login_option_reaches_a_broker_on_other_hosts():
+    options = {"credentials_file": "a.creds", "token_file": "token", "replicas": 3}
+    settings = Settings(url="nats://one", options=options, outgoing={"far": {"url": "nats://two"}})
+    assert settings.outgoing_channels()["far"].options == {"replicas": 3}

@@ -8,8 +8,8 @@ from typing import Any
 
 from flowbridge import wire
 from flowbridge.bridge import Bridge
-from flowbridge.connectors.amqp.deliveries import unwrap_amqp_1_0
 from flowbridge.event import Event
+from flowbridge.wire.amqp_values import unwrap_amqp_1_0
 
 
 def attach(app: Any, bridge: Bridge, *, liveness: str = "/livez", readiness: str = "/readyz") -> None:

@@ -29,7 +29,7 @@ _PREVIEW = 200
 @click.option("-n", "--count", type=click.IntRange(1), help="End after this many events.")
 @click.option("--type", "types", metavar="GLOB", multiple=True, help="Only these types.")
 @click.option("--where", metavar="NAME=GLOB", multiple=True, help="Only events with this attribute.")
-@click.option("--shared", is_flag=True, help="RabbitMQ: a program other than flowbridge reads every event.")
+@click.option("--shared", is_flag=True, help="AMQP: a program other than flowbridge reads every event.")
 @shared_options
 async def command(
     options: Options,

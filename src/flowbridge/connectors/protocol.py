@@ -24,6 +24,12 @@ class Delivery(Message, gc=False, kw_only=True):
         """What a dead letter should say about where it came from, as `dead-letter-<name>` headers."""
         return {}
 
+    def told_apart(self, origin: dict[str, str]) -> dict[str, str]:
+        """For brokers with no offsets: two messages that are alike in every byte must not get one id."""
+        return (
+            origin if "message-id" in origin else origin | {"delivery": f"{self.window.name}:{self.position}"}
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Source:

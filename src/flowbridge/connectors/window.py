@@ -1,6 +1,8 @@
 """Keeps count of the messages that were received and are not finished."""
 
 from collections.abc import Callable
+from functools import cached_property
+from uuid import uuid4
 
 
 class Window:
@@ -10,6 +12,10 @@ class Window:
         self.unfinished: dict[int, int] = {}  # position: size
         self.bytes = 0
         self._on_finish = on_finish
+
+    @cached_property
+    def name(self) -> str:
+        return uuid4().hex
 
     def admit(self, position: int, size: int) -> None:
         self.unfinished[position] = size

@@ -10,7 +10,7 @@ _SHAPE = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://((?P<login>[^/?#]*)@
 
 
 class BrokerUrl(str):
-    """A string whose `repr` and `redacted` form leave the login and the query out."""
+    """A string that is shown, by `str`, `repr` or an f-string, without its login and query."""
 
     def __new__(cls, text: str) -> Self:
         url = super().__new__(cls, text.strip())
@@ -43,6 +43,16 @@ class BrokerUrl(str):
         place = self.partition("://")[2].rpartition("@")[2].partition("?")[0]
         # With the host forgotten, what stands in the place of a port is the password.
         return f"{self.scheme}://{re.sub(r':(?![0-9]+(?:[,/]|$)|[0-9a-fA-F:]*])[^,]*', ':***', place)}"
+
+    @property
+    def whole(self) -> str:
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return self.redacted
+
+    def __format__(self, spec: str) -> str:
+        return format(self.redacted, spec)
 
     def __repr__(self) -> str:
         return repr(self.redacted)

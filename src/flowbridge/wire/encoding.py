@@ -29,9 +29,7 @@ def encode(
         if mode == "binary" and not (content_type and payload.MEDIA_TYPES[content_type].is_envelope):
             body = event.body
             prefix, as_bytes = binding.prefix, binding.binary_headers
-            # Kafka, the transport whose headers are bytes, also has a null body. On the others, only the
-            # absence of a content type tells no data from empty data.
-            unlabelled = body is None and not as_bytes
+            unlabelled = body is None and not binding.null_bodies
             if unlabelled:
                 content_type = None
             for name, value in attributes.items():

@@ -37,6 +37,8 @@ class Binding(Struct, frozen=True):
     """Where the content type goes, if the transport has no field for it."""
     key_header: str | None = None
     """Where a key that no attribute gives goes, in Base64, if the transport has no field for it."""
+    null_bodies: bool = False
+    """Whether it tells no body from an empty one. If not, only the absence of a content type does."""
 
     def header(self, name: str, text: str) -> tuple[str, str | bytes]:
         return name, text.encode() if self.binary_headers else text
@@ -63,5 +65,5 @@ class Binding(Struct, frozen=True):
         return replace(message, headers=headers)
 
 
-KAFKA = Binding("ce_", binary_headers=True, content_type_header="content-type")
+KAFKA = Binding("ce_", binary_headers=True, content_type_header="content-type", null_bodies=True)
 AMQP = Binding("cloudEvents:", key_header="flowbridge-key")

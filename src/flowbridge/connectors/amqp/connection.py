@@ -108,7 +108,7 @@ class lost_as_error:
 
 def parse_url(url: BrokerUrl) -> URL:
     try:
-        address = URL(str(url))
+        address = URL(url.whole)
     except ValueError:
         address = URL()
     if not address.host:

@@ -9,10 +9,11 @@ from typing import Any
 import aiormq
 
 from flowbridge.connectors.amqp.connection import Connection, lost_as_error
-from flowbridge.connectors.amqp.deliveries import Acknowledgements, AmqpDelivery, body_of, key_in
+from flowbridge.connectors.amqp.deliveries import Acknowledgements, AmqpDelivery, body_of
 from flowbridge.connectors.amqp.topology import Topology
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
 from flowbridge.errors import BrokerError
+from flowbridge.wire import AMQP
 
 _MAX_PREFETCH = 65_535
 _LAST_DELIVERY = 18
@@ -142,7 +143,7 @@ class AmqpFeed:
             list(properties.headers.items()) if properties.headers else (),
             body_of(message),
             properties.content_type,
-            key_in(properties.headers),
+            AMQP.key_in(properties.headers),
             message.delivery.routing_key,
             window=self._window,
             position=tag,

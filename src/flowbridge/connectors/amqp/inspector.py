@@ -10,14 +10,14 @@ import aiormq
 from msgspec.structs import replace
 
 from flowbridge.connectors.amqp.connection import Connection, lost_as_error
-from flowbridge.connectors.amqp.deliveries import body_of, key_in, origin_of
+from flowbridge.connectors.amqp.deliveries import body_of, origin_of
 from flowbridge.connectors.amqp.options import AmqpOptions
 from flowbridge.connectors.amqp.sender import DeadLetterSender
 from flowbridge.connectors.amqp.topology import Topology
 from flowbridge.connectors.inspection import Place, Seen, State, until_created
 from flowbridge.errors import BrokerError, describe
 from flowbridge.settings import MIB, BrokerUrl
-from flowbridge.wire import Message
+from flowbridge.wire import AMQP, Message
 
 _BATCH = 200
 _POLL = 0.1
@@ -171,7 +171,7 @@ def _message(message: Any) -> Taken:
         list((properties.headers or {}).items()),
         body_of(message),
         properties.content_type,
-        key_in(properties.headers),
+        AMQP.key_in(properties.headers),
         origin=origin_of(properties, delivery.routing_key),
         tag=delivery.delivery_tag,
     )

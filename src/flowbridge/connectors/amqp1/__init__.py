@@ -44,7 +44,7 @@ class Amqp1Connector:
             topology = Topology(connection, self._options)
             await topology.for_sending(address)
             await topology.close()
-            return await Amqp1Sender.open(connection, address)
+            return await Amqp1Sender.open(connection, address, may_reorder=topology.may_page)
 
     async def subscribe(self, source: Source, receiver: Receiver) -> Amqp1Feed:
         async with connecting(self._url, self._options) as connection:

@@ -1,7 +1,6 @@
 """Reads one group's queue, after any events that were waiting for a first group."""
 
 import asyncio
-from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
@@ -24,7 +23,7 @@ class Amqp1Delivery(Delivery, gc=False, kw_only=True):
     properties: list[Any]
 
     def origin(self) -> Mapping[str, str]:
-        return sections.origin_of(self.properties)
+        return self.told_apart(sections.origin_of(self.properties))
 
 
 class Amqp1Feed:
@@ -108,10 +107,7 @@ class Amqp1Feed:
     def _delivery(self, raw: bytes, position: int) -> Amqp1Delivery:
         headers, body, content_type, properties = sections.read(raw)
         headers.pop("_AMQ_DUPL_ID", None)  # Artemis would drop a dead letter or a replay that repeats it
-        key = None
-        if AMQP.key_header in headers:
-            with suppress(ValueError, TypeError):
-                key = b64decode(headers[AMQP.key_header])
+        key = AMQP.key_in(headers)
         return Amqp1Delivery(
             list(headers.items()),
             body,

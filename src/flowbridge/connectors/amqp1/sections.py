@@ -11,6 +11,7 @@ from typing import Any
 import proton
 
 from flowbridge.wire import Message
+from flowbridge.wire.amqp_values import unwrap_amqp_1_0
 
 _PROPERTIES, _APPLICATION_PROPERTIES, _DATA, _SEQUENCE, _VALUE = range(0x73, 0x78)
 _CONSTANTS = {0x40: None, 0x41: True, 0x42: False, 0x43: 0}
@@ -55,7 +56,7 @@ def _write(value: Any, text_type: int = _STRING) -> bytes:
     return bytes(data.encode())
 
 
-def read(raw: bytes) -> tuple[dict[str, Any], bytes, str | None, list[Any]]:
+def read(raw: bytes) -> tuple[dict[str, Any], bytes | None, str | None, list[Any]]:
     """The headers, body, content type and properties. What cannot be read is all body, for a dead letter."""
     headers: dict[str, Any] = {}
     fields: list[Any] = []
@@ -71,13 +72,14 @@ def read(raw: bytes) -> tuple[dict[str, Any], bytes, str | None, list[Any]]:
                 fields = list(value)
             elif section == _APPLICATION_PROPERTIES and value:
                 headers = dict(zip(map(str.__str__, value[::2]), value[1::2], strict=True))
-            elif section in (_DATA, _SEQUENCE, _VALUE) and value is not None:
+            elif section in (_DATA, _SEQUENCE, _VALUE):
                 value = value.encode() if type(value) is str else value
-                parts.append(value if type(value) is bytes else raw[start:at])
+                parts.append(value if type(value) is bytes else unwrap_amqp_1_0(raw[start:at]))
     except Exception:  # whatever a producer sent, it must not stop the queue
         return {}, raw, None, []
     content_type = fields[_CONTENT_TYPE_FIELD] if len(fields) > _CONTENT_TYPE_FIELD else None
-    return headers, b"".join(parts), content_type if type(content_type) is str else None, fields
+    body = None if parts == [None] else b"".join(filter(None, parts))
+    return headers, body, content_type if type(content_type) is str else None, fields
 
 
 def origin_of(fields: list[Any]) -> dict[str, str]:
