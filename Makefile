@@ -8,6 +8,7 @@ demo: .venv/.demo
 	$(BIN)/python examples/order_approval.py $(PROFILE)
 
 test: .venv/.dev
+	$(BIN)/python -m compileall -q src tests scripts # for the many processes that the tests start
 	$(BIN)/pytest -n4 --dist loadgroup $(ARGS)
 
 soak: .venv/.dev

@@ -10,7 +10,10 @@ from flowbridge.testing.contract import Site
 from tests.certificates import write_certificates
 from tests.sandbox import BROKERS, Sandbox, Unavailable
 
-SERVERS = [*BROKERS, "temporal", "postgres"]
+SERVERS = [*BROKERS, "temporal", "postgres", "registry"]
+
+# These servers live for minutes, so a quick start is worth more than their top speed.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -22,7 +25,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         words = {*re.split(r"[\W_]+", item.nodeid), *item.fixturenames}
         if server := next((name for name in SERVERS if name in words), None):
-            item.add_marker(pytest.mark.xdist_group(server))
+            item.add_marker(pytest.mark.xdist_group("kafka" if server == "registry" else server))
 
 
 @pytest.fixture(autouse=True)

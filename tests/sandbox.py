@@ -21,6 +21,7 @@ class Sandbox:
         self.directory = Path(directory)
         self.certificates = certificates
         self.url = None
+        self._is_up = False
 
     def _run(self, command):
         tls = ["--tls", self.certificates] if self.certificates else []
@@ -40,12 +41,16 @@ class Sandbox:
         return result.stdout
 
     def up(self):
-        self.url = self._run("up").strip().partition("=")[2]
+        if not self._is_up:
+            self.url = self._run("up").strip().partition("=")[2]
+            self._is_up = True
 
     def kill(self):
+        self._is_up = False
         self._run("kill")
 
     def down(self):
+        self._is_up = False
         self._run("down")
 
     async def restart(self):

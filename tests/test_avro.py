@@ -70,6 +70,7 @@ def event(data, **attributes):
 
 
 @pytest.mark.parametrize("mode", ["binary", "structured"])
+@pytest.mark.parametrize("site", ["kafka"], indirect=True)
 async def test_the_bytes_agree_both_ways_with_confluents(site, mode, registry, confluent, framed):
     bridge, typed = site.bridge(mode=mode), []
     Avro(bridge, registry, {"order": SCHEMA}, {"order": "orders-com.acme.Order"})

@@ -108,11 +108,12 @@ async def test_on_a_failover_subscription_one_replica_stands_by(broker):
     got_one, got_two = collect(one), collect(two)
     async with one, two:
         await one.publish_many(numbered(50, keys=50))
-        await until(lambda: len(got_one) == 50)
-        await one.stop()
-        await two.publish_many(numbered(50, keys=50, start=50))
-        await until(lambda: len(got_two) >= 50)
-    assert numbers(got_two) == list(range(50, 100))
+        await until(lambda: 50 in (len(got_one), len(got_two)))
+        active, standby, got = (one, two, got_two) if got_one else (two, one, got_one)  # the broker chooses
+        await active.stop()
+        await standby.publish_many(numbered(50, keys=50, start=50))
+        await until(lambda: len(got) >= 50)
+    assert numbers(got) == list(range(50, 100))
 
 
 @pytest.mark.parametrize(("options", "kept"), [({}, [0, 1, 2]), ({"hold_days": 0}, [2])])

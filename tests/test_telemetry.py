@@ -105,6 +105,7 @@ async def test_metrics_count_by_channel_alone_and_nothing_holds_a_payload(record
     assert not any("secret" in span.to_json() for span in recorder.spans)
 
 
+@pytest.mark.parametrize("site", ["memory", "kafka", "amqp", "amqp1", "nats"], indirect=True)
 async def test_lag_is_what_waits_at_the_broker(site):
     await site.publish(numbered(50, keys=1))
     bridge = site.bridge(max_in_flight=10, retry={"delay": 60})

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -59,10 +59,11 @@ class AmqpInspector:
     async def watch(
         self, place: Place, *, from_start: bool, follow: bool, shared: bool, tell: Callable[[str], None]
     ) -> AsyncGenerator[Sequence[Seen], None]:
-        async with self._connected(place) as (connection, topology):
+        async with self._connected(place) as (connection, topology), AsyncExitStack() as stack:
             await until_created(partial(topology.has_exchange, place.address), place.address, tell)
             channel, arrived = await connection.channel(), asyncio.Queue[Any]()
             queue = str((await channel.queue_declare(exclusive=True, arguments=_WATCH_QUEUE)).queue)
+            stack.push_async_callback(_unbind, connection, queue, place.address, topology.unclaimed)
             await channel.basic_qos(prefetch_count=2 * _BATCH)
             await channel.basic_consume(queue, arrived.put)
             if topology.unclaimed and await topology.has_exchange(topology.unclaimed):
@@ -175,3 +176,14 @@ def _message(message: Any) -> Taken:
         origin=origin_of(properties, delivery.routing_key),
         tag=delivery.delivery_tag,
     )
+
+
+async def _unbind(connection: Connection, queue: str, address: str, unclaimed: str | None) -> None:
+    """The broker fails a publish that it has routed to a queue which is just going."""
+    with suppress(Exception), lost_as_error():
+        async with asyncio.timeout(1):
+            channel = await connection.channel()
+            await channel.queue_unbind(queue, address, "#")
+            if unclaimed:
+                await channel.queue_unbind(queue, unclaimed, "")
+            await asyncio.sleep(_POLL)
