@@ -394,7 +394,7 @@ async def test_dead_letters_are_listed_and_replayed_to_their_group_alone(site):
                 letters = [letter async for batch in box.read() for letter in batch]
                 assert [wire.decode(each).data for each in letters] == [0, 1, 2, 3]
                 await box.replay(letters[replayed], letters[replayed])
-        assert await inspector.state(place) == State(True, True, 2, 2)
+        assert await inspector.state(place) == State(True, True, 2, 2, is_read=False)
         assert (await inspector.state(Place(site.address, "other"))).backlog == 0
     assert numbers(await read_as(site, "first", 2)) == [1, 2]
     async with dead_letters_of(site) as reader:

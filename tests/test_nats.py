@@ -1,5 +1,7 @@
 import asyncio
 import json
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 
 import nats
@@ -9,9 +11,24 @@ from faststream.security import SASLPlaintext
 from flowbridge import BrokerError, DoNotRetry, Event, PublishError, SettingsError
 from flowbridge.connectors.nats import feed
 from flowbridge.testing.contract import Site, collect, numbered, numbers, until
+from tests.ledger import dead_letters_of
 from tests.sandbox import PASSWORD, USER
 
 REQUIRED = {"ce-specversion": "1.0", "ce-id": "1", "ce-source": "/peer", "ce-type": "a.b"}
+FORKING = """
+import os, sys, time
+from flowbridge import Bridge
+
+bridge = Bridge(sys.argv[1], address=sys.argv[2], service="first", lifecycle=False)
+handled = os.open("handled", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
+bridge.subscribe(lambda event: (time.sleep(0.1), os.write(handled, b"%02d " % event.data)))
+child = os.fork()
+with bridge.blocking:
+    while os.fstat(handled).st_size < 150:
+        time.sleep(0.05)
+if child:
+    os.waitpid(child, 0)
+"""
 
 
 @pytest.fixture
@@ -125,12 +142,12 @@ async def test_a_group_keeps_its_place_through_a_changed_stream_and_a_restart(sa
 
 async def test_a_standby_waits_while_a_stopping_member_finishes(site, monkeypatch):
     monkeypatch.setattr(feed, "IDLE_LIMIT", 1)
-    site.options = {"session_timeout": 1}
+    site.options = {"session_timeout": 2}
     first, second, calls = site.bridge(max_in_flight=1), site.bridge(), []
 
     async def slow(event):
         calls.append(event.data)
-        await asyncio.sleep(2 if event.data < 2 else 0)
+        await asyncio.sleep(3 if event.data < 2 else 0)
 
     first.subscribe(slow)
     second.subscribe(slow)
@@ -169,3 +186,65 @@ async def test_use_ssl_without_a_context_still_means_tls(sandboxes):
     site = Site(sandboxes("nats").url, {"security": SASLPlaintext(USER, PASSWORD, use_ssl=True)})
     with pytest.raises(BrokerError, match="certificate verify failed"):
         await site.bridge().start()
+
+
+async def test_a_message_that_is_turned_away_is_not_overtaken(site):
+    bridge = site.bridge()
+    received = collect(bridge)
+    async with site.bridge() as publisher, jetstream(site) as peer:
+        config = (await peer.stream_info(site.address)).config
+        for start in range(0, 1200, 300):
+            publishing = asyncio.create_task(publisher.publish_many(numbered(300, keys=1, start=start)))
+            await peer.update_stream(config.evolve(subjects=[f"{site.address}-away"]))
+            await peer.update_stream(config)
+            await publishing
+    async with bridge:
+        await until(lambda: len(received) >= 1200)
+    assert [event.data for event in received] == list(range(1200))
+
+
+def test_bridges_forked_from_one_take_turns(site, tmp_path):
+    asyncio.run(site.publish(numbered(50, keys=5)))
+    subprocess.run(
+        [sys.executable, "-c", FORKING, site.url, site.address], cwd=tmp_path, check=True, timeout=90
+    )
+    assert sorted(map(int, (tmp_path / "handled").read_text().split())) == list(range(50))
+
+
+async def test_names_that_differ_only_in_a_dot_get_their_own_streams(site):
+    for separator in "._":
+        site.address = f"{site.address[:17]}{separator}in"
+        await site.publish(numbered(1))
+        assert len(await stored(site, site.address)) == 1
+
+
+async def test_dead_letters_never_expire_though_their_reader_came_first(site):
+    reader = dead_letters_of(site)
+    collect(reader)
+    async with reader, jetstream(site) as peer:
+        assert not (await peer.stream_info(f"{site.address}_first_dlq")).config.max_age
+
+
+async def test_what_happens_behind_a_full_window_is_noticed(site, monkeypatch, caplog):
+    monkeypatch.setattr(feed, "IDLE_LIMIT", 1)
+    bridge, gate, received = site.bridge(max_in_flight=1), asyncio.Semaphore(0), []
+
+    @bridge.on()
+    async def wait(event):
+        received.append(event.data)
+        await gate.acquire()
+
+    async with bridge, jetstream(site) as peer:
+        await bridge.publish_many(numbered(5, keys=1))
+        await until(lambda: received)
+        await peer.purge_stream(site.address, keep=1)
+        gate.release()
+        await until(lambda: received == [0, 4])
+        assert "dropped its records 2 to 4" in caplog.text
+        await asyncio.sleep(0.7)  # until the cursor is given up
+        await peer.delete_stream(site.address)
+        await site.publish(numbered(7, keys=1, start=10))
+        for _ in range(8):
+            gate.release()
+        await until(lambda: 16 in received)
+    assert received == [0, 4, *range(10, 17)]

@@ -24,7 +24,10 @@ def serve(sandboxes, tmp_path, unused_tcp_port):
     servers = []
 
     def serve(**config):
-        config |= {"listen": f"127.0.0.1:{unused_tcp_port}", "jetstream": {"store_dir": str(tmp_path)}}
+        config = {
+            "listen": f"127.0.0.1:{unused_tcp_port}",
+            "jetstream": {"store_dir": str(tmp_path)},
+        } | config
         (tmp_path / "server.conf").write_text(json.dumps(config))
         servers.append(subprocess.Popen([program, "-c", tmp_path / "server.conf"], stderr=subprocess.PIPE))
         assert any(b"Server is ready" in line for line in servers[-1].stderr)
@@ -86,3 +89,8 @@ async def test_a_credentials_file(serve, tmp_path):
     (tmp_path / "user.creds").write_text("not credentials")
     with pytest.raises(BrokerError, match="do not contain the required markers"):
         await round_trip(Site(url, {"credentials_file": tmp_path / "user.creds"}))
+
+
+async def test_a_server_without_jetstream_is_named(serve):
+    with pytest.raises(BrokerError, match="JetStream is not enabled"):
+        await round_trip(Site(serve(jetstream=False)))

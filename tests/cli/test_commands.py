@@ -56,6 +56,17 @@ def test_check_creates_nothing_and_shows_the_backlog(cli):
         2,
     ]
     assert "loopback-only" not in cli("check")
+    cli("dlq", "replay", "--all")
+    assert [cli.json("check")[0][key] for key in ("backlog", "status")] == [5, "no consumer"]
+
+
+def test_check_tells_whether_anyone_reads(cli):
+    cli("send", input=as_lines(numbered(3)))
+    assert [(row["backlog"], row["status"]) for row in cli.json("check")][1] == (3, "no known group reads it")
+    reader = cli.site.bridge()
+    collect(reader)
+    with reader.blocking:
+        wait_until(lambda: {(row["backlog"], row["status"]) for row in cli.json("check")} == {(0, "ok")})
 
 
 def test_check_fails_on_what_is_missing_unreachable_or_wrong(cli, unused_tcp_port):
@@ -161,7 +172,12 @@ def test_dead_letters_are_listed_shown_and_replayed_to_their_group_alone(cli):
         shown = cli("dlq", "show", events[0].id) + cli("dlq", "list")
         assert (r"even \x1b[2J\x9b[red]x[/red]" in shown, "\x1b" in shown) == (True, False)
         assert cli.json("dlq", "show", events[1].id)[0]["event"]["data"] == 1
-        assert "no dead letter 'x'" in cli("dlq", "show", "x", code=1)
+        missing = cli("dlq", "show", "x", code=1)
+        assert ("no dead letter 'x'" in missing, f"in '{cli.site.address}.first.dlq'" in missing) == (
+            True,
+            True,
+        )
+        assert [row["key"] for row in cli.json("dlq", "list", "key-0")] == ["key-0"] * 4
         assert "would replay 2 dead letters" in cli("dlq", "replay", "--reason", "ODD", "--dry-run")
 
         repaired = cli.site.bridge()
@@ -235,7 +251,7 @@ def test_trace_says_where_a_flow_stopped(cli):
     cause, effect = numbered(2)
     fail_all(cli.site, [cause, effect.replace(causationid=cause.id, correlationid="order-7")])
     told = cli("trace", "order-7")
-    assert r"#2 test.numbered was dead-lettered by first: odd \x1b" in told
+    assert r"#2 test.numbered was dead-lettered by first: DoNotRetry: odd \x1b" in told
     assert [row.get("cause") for row in cli.json("trace", "order-7")[:2]] == [None, 1]
     report = cli("trace", "unknown", code=1)
     assert ("no event has" in report, "keeps no history" in report) == (True, cli.site.url.startswith("amqp"))
@@ -294,3 +310,19 @@ def test_run_forwards_by_settings_alone(cli_for, kafka, url_of):
     received = collect(reader)
     with reader.blocking:
         wait_until(lambda: numbers(received) == list(range(5)))
+
+
+def test_run_logs_a_clients_repeated_complaint_once(cli_for, tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import contextlib, logging, flowbridge, asyncio\n"
+        "bridge = flowbridge.Bridge()\n"
+        "@bridge.add_service\n"
+        "@contextlib.asynccontextmanager\n"
+        "async def complain():\n"
+        "    for name in ['aiokafka', 'mine'] * 3:\n"
+        "        logging.getLogger(name).error('no connection')\n"
+        "    asyncio.ensure_future(bridge.stop())\n"
+        "    yield\n"
+    )
+    _, logged = cli_for().start("run", "noisy:bridge").communicate(timeout=60)
+    assert (logged.count("aiokafka: no connection"), logged.count("mine: no connection")) == (1, 3)

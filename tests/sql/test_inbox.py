@@ -164,3 +164,17 @@ async def test_a_lost_database_connection_uses_up_no_attempts(postgres):
     async with bridge:
         await bridge.deliver(Event(type="a", source="/s"))
         assert (len(calls), bridge.health().incoming["flow-in"].dead_lettered) == (2, 0)
+
+
+async def test_the_harness_waits_for_the_outbox(tmp_path):
+    bridge = Bridge(service="payments")
+    store = Store(bridge, f"sqlite:///{tmp_path}/payments.db", poll_interval=0.3)
+
+    @bridge.on("placed")
+    @store.inbox("capture").once
+    def capture(event, transaction):
+        store.publish(transaction, Event(type="captured", source="/payments"))
+
+    async with Harness(bridge, timeout=30) as harness:
+        await harness.send(Event(type="placed", source="/shop"))
+        assert len(harness.published("captured")) == 1

@@ -5,7 +5,7 @@ import sys
 from contextlib import AsyncExitStack
 
 import pytest
-from sqlalchemy import create_engine, select, text, update
+from sqlalchemy import select, text, update
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
@@ -19,6 +19,7 @@ from flowbridge import (
     workflow_context,
 )
 from flowbridge.sql import Store, relay, tables
+from flowbridge.sql.dialects import engine_for
 from flowbridge.testing.contract import assert_in_order_by_key, collect, numbered, numbers, until
 from tests.process import Process, wait_until
 
@@ -259,7 +260,7 @@ async def test_tables_of_version_1_open_whole(tmp_path):
 
 
 def test_under_sigkill_nothing_is_lost_and_no_effect_happens_twice(database, amqp, tmp_path):
-    engine = create_engine(database)
+    engine = engine_for(database)
     with engine.begin() as transaction:
         transaction.execute(text("create table effects (number integer)"))
 

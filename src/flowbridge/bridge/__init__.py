@@ -163,10 +163,13 @@ class Bridge:
         self.add_publisher(publisher, channel=channel)
         self._extensions.replaced.update([channel] if channel else self._extensions.publishers)
 
-    def add_service(self, service: Service) -> None:
-        """Runs an async context manager, made anew at each start, for as long as the bridge runs."""
+    def add_service(self, service: Service, *, is_busy: Callable[[], object] = bool) -> None:
+        """Runs an async context manager, made anew at each start, for as long as the bridge runs.
+
+        The test harness waits while it `is_busy`.
+        """
         self._before_the_start("add a store, a codec or another service")
-        self._extensions.services.append(service)
+        self._extensions.services.append((service, is_busy))
 
     def on(self, type: str | None = None, *, channel: str = FLOW_IN) -> Callable[[H], H]:
         """A decorator that subscribes a handler to a type, a glob, or all events."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -56,7 +56,7 @@ class Extensions:
         self.wrappers: dict[str, Wrapper] = {}
         self.formatters: dict[str, Formatter] = {}
         self.observer: Observer | None = None
-        self.services: list[Service] = []
+        self.services: list[tuple[Service, Callable[[], object]]] = []
         self.decorators: list[Decorator] = [Correlation(settings.instance_attribute, settings.task_attribute)]
 
 
@@ -119,7 +119,7 @@ class Running:
             + [channel.open() for channel in self.incoming.values()]
         )
         self.publishing = True
-        for service in self._services:
+        for service, _ in self._services:
             await self._started_services.enter_async_context(service())
         for channel in self.incoming.values():
             channel.start()

@@ -1,6 +1,7 @@
 """`flowbridge check`"""
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ import click
 from flowbridge.bridge import Bridge
 from flowbridge.cli import output
 from flowbridge.cli.common import FAILED, Options, connected, place_of, shared_options
-from flowbridge.connectors.inspection import Inspectable
+from flowbridge.connectors.inspection import Inspectable, Inspector, Place, State
 from flowbridge.errors import FlowbridgeError, SettingsError
 from flowbridge.settings import Channel
 
@@ -20,7 +21,7 @@ _COLUMNS = ("channel", "direction", "broker", "address", "group", "backlog", "de
 async def command(options: Options) -> int:
     """Validate the settings, reach each broker, and show the channels.
 
-    It creates nothing. For an outgoing channel, the backlog is what the address holds.
+    It creates nothing. For an outgoing channel, the backlog is that of its slowest group.
     """
     settings = Bridge(options.settings()).settings
     directions: dict[str, Any] = {"in": settings.incoming_channels(), "out": settings.outgoing_channels()}
@@ -34,11 +35,15 @@ async def command(options: Options) -> int:
         for row in rows:
             output.write_json(row)
     else:
-        cells = [([row[column] for column in _COLUMNS], "" if row["ok"] else "red") for row in rows]
+        cells = [([row[column] for column in _COLUMNS], _style(row)) for row in rows]
         output.print_table([column.replace("_", " ") for column in _COLUMNS], cells)
         for error in dict.fromkeys(row["error"] for row in rows if row["error"]):
             output.note(f"error: {error}", "red")
     return 0 if all(row["ok"] for row in rows) else FAILED
+
+
+def _style(row: dict[str, Any]) -> str:
+    return "red" if not row["ok"] else "yellow" if row["status"].startswith("no ") else ""
 
 
 async def _look(name: str, direction: str, channel: Channel) -> dict[str, Any]:
@@ -57,7 +62,8 @@ async def _look(name: str, direction: str, channel: Channel) -> dict[str, Any]:
         async with connected(name, channel) as connector, asyncio.timeout(channel.connect_timeout):
             if not isinstance(connector, Inspectable):
                 return row | {"status": "reachable"}
-            state = await connector.inspector().state(place)
+            inspector = connector.inspector()
+            state = await (inspector.state(place) if direction == "in" else _as_read(inspector, place))
     except SettingsError:
         raise
     except FlowbridgeError as error:
@@ -71,4 +77,15 @@ async def _look(name: str, direction: str, channel: Channel) -> dict[str, Any]:
             "status": "missing",
             "error": f"{name!r} is missing, and may not be created",
         }
+    if state.exists and state.is_read is False:
+        return row | {"status": "no consumer" if direction == "in" else "no known group reads it"}
     return row | {"status": "ok" if state.exists else "not created yet"}
+
+
+async def _as_read(inspector: Inspector, place: Place) -> State:
+    """An outgoing address, with the backlog of its slowest group, or else what waits for a first one."""
+    state, groups = await inspector.state(place), await inspector.failed_groups(place.address)
+    if groups:
+        states = await asyncio.gather(*map(inspector.state, groups))
+        return replace(state, backlog=max(each.backlog or 0 for each in states))
+    return replace(state, is_read=not state.backlog)

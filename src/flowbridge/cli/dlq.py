@@ -36,7 +36,7 @@ class Choice:
         return [
             letter
             for letter in letters
-            if (not ids or letter.id in ids)
+            if (not ids or ids & letter.names)
             and (not self.types or (letter.event and types[letter.event.type]))
             and (self.reason or "").lower() in letter.facts.get("reason", "").lower()
         ]
@@ -57,15 +57,17 @@ def _choice_options(function: F) -> F:
 async def _chosen(
     options: Options, choice: Choice
 ) -> AsyncIterator[tuple[DeadLetterBox, AsyncIterator[list[Letter]]]]:
-    channel = find_channel(options.settings(), choice.channel, incoming=True)
+    settings = options.settings()
+    channel = find_channel(settings, choice.channel, incoming=True)
     assert isinstance(channel, Incoming)
     require_group(choice.channel, channel)
     place, read = place_of(channel), reader_of(channel)
+    output.note(output.safe(f"the group {place.group!r} of {place.address!r}, in {place.dead_letter!r}"))
 
     async def batches() -> AsyncIterator[list[Letter]]:
         async for messages in box.read():
             progress.advance(task, len(messages))
-            letters = [Letter.of(message, read) for message in messages]
+            letters = [Letter.of(message, read, settings.instance_attribute) for message in messages]
             yield choice.among([letter for letter in letters if letter.belongs_to(place)])
 
     async with inspecting(choice.channel, channel) as inspector, inspector.dead_letters(place) as box:
@@ -103,7 +105,7 @@ async def show(options: Options, **choice: Any) -> int:
             output.write_json(_summary(letter) | _content(letter))
         else:
             _print_whole(letter)
-    return _missing(choice["ids"], {letter.id for letter in found})
+    return _missing(choice["ids"], {name for letter in found for name in letter.names})
 
 
 @command.command("replay")
@@ -127,7 +129,7 @@ async def replay(options: Options, everything: bool, dry_run: bool, **choice: An
                         [each.message for each in letters], [each.original() for each in letters]
                     )
                 listing.add(letters)
-                seen.update(letter.id for letter in letters if choice["ids"])
+                seen.update(*(letter.names for letter in letters if choice["ids"]))
     finally:
         listing.end(
             f"{'would replay' if dry_run else 'replayed'} {output.plural(listing.count, 'dead letter')}"
@@ -156,7 +158,7 @@ class _Listing:
             self._rows += map(_summary, letters[: _MAX_ROWS - len(self._rows)])
 
     def end(self, summary: str) -> None:
-        columns = ("id", "type", "failed_at", "attempts", "error", "reason")
+        columns = ("id", "type", "key", "failed_at", "attempts", "error", "reason")
         if self._rows:
             output.print_table(
                 [each.replace("_", " ") for each in columns],
@@ -172,6 +174,7 @@ def _summary(letter: Letter) -> dict[str, Any]:
         "id": letter.id,
         "type": event and event.type,
         "source": event and event.source,
+        "key": letter.key,
         "failed_at": facts.get("time"),
         "attempts": facts.get("attempts"),
         "error": facts.get("exception-class-name", "").rpartition(".")[2] or None,

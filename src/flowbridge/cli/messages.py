@@ -39,16 +39,23 @@ class Letter:
     event: Event | None
     facts: dict[str, str]
     """Its `dead-letter-*` headers, without that prefix."""
+    key: str | None
 
     @classmethod
-    def of(cls, message: Seen, read: Read) -> "Letter":
+    def of(cls, message: Seen, read: Read, instance_attribute: str) -> "Letter":
         facts = {
             name.removeprefix(PREFIX): text_of(value)
             for name, value in message.headers
             if name.startswith(PREFIX)
         }
-        event = read(message)
-        return cls(message, event if isinstance(event, Event) else None, facts)
+        event = found if isinstance(found := read(message), Event) else None
+        key = message.key or (event and wire.key_of(event, instance_attribute))
+        return cls(message, event, facts, text_of(key) if key else None)
+
+    @property
+    def names(self) -> set[str]:
+        """What a user may call it."""
+        return {self.id, *filter(None, [self.key, self.event.subject if self.event else None])}
 
     @cached_property
     def id(self) -> str:

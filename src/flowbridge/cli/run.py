@@ -11,6 +11,9 @@ from flowbridge.cli.common import Options, shared_options
 from flowbridge.cli.loading import load_bridge
 from flowbridge.errors import SettingsError, needs_extra
 
+_CLIENTS = ("aiokafka", "aiormq", "nats")
+_QUIET_SECONDS = 60
+
 log = logging.getLogger("flowbridge")
 
 
@@ -31,6 +34,7 @@ async def command(options: Options, target: str | None, port: int | None, host: 
     handler.setFormatter(
         _JsonLines() if options.as_json else _Text("%(asctime)s %(levelname)s %(name)s: %(message)s")
     )
+    handler.addFilter(_ClientsSayItOnce())
     logging.basicConfig(handlers=[handler])  # unless the module has set up logging itself
     log.setLevel(log.level or logging.INFO)
     async with AsyncExitStack() as stack:
@@ -39,6 +43,20 @@ async def command(options: Options, target: str | None, port: int | None, host: 
                 from flowbridge.cli.endpoints import serving
             await stack.enter_async_context(serving(bridge, host, port))
         await bridge.run()
+
+
+class _ClientsSayItOnce(logging.Filter):
+    """In an outage, a broker's client reports each of its attempts, a hundred times a second."""
+
+    def __init__(self) -> None:
+        self._said: dict[tuple[str, int], float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.name.startswith(_CLIENTS):
+            if record.created < self._said.get(line := (record.pathname, record.lineno), 0) + _QUIET_SECONDS:
+                return False
+            self._said[line] = record.created
+        return True
 
 
 class _Text(logging.Formatter):

@@ -52,7 +52,8 @@ class Flow:
 
     def __init__(self, wanted: str, settings: Settings) -> None:
         self._wanted = wanted
-        self._instance_attribute = settings.instance_attribute
+        self._key = f":{wanted}"  # as in `<workflow>:<business key>`
+        self.instance_attribute = settings.instance_attribute
         self._names = settings.instance_attribute, "correlationid", "id", "subject"
         self._prefixes = settings.all_lifecycle_prefixes()
         self._steps: dict[tuple[str, str], Step] = {}
@@ -62,14 +63,17 @@ class Flow:
 
     def offer(self, event: Event, channel: str | None, failure: dict[str, str] | None = None) -> None:
         get = event.get_attributes().get
-        if self._wanted in map(get, self._names) or get("causationid") in self._members:
+        is_named = self._wanted in map(get, self._names) or str(get(self.instance_attribute)).endswith(
+            self._key
+        )
+        if is_named or get("causationid") in self._members:
             self._members.add(event.id)
         elif event.id not in self._causes:
             return
         prefix = next((each for each in self._prefixes if event.type.startswith(each)), None)
         lifecycle = prefix and event.type.removeprefix(prefix).removesuffix(".v1")
         step = self._steps.setdefault(
-            (event.source, event.id), Step(event, channel, get(self._instance_attribute), lifecycle)
+            (event.source, event.id), Step(event, channel, get(self.instance_attribute), lifecycle)
         )
         if failure is not None and failure not in step.failures:
             step.failures.append(failure)
@@ -104,10 +108,15 @@ class Flow:
         return ordered
 
 
+def failure_in_words(facts: dict[str, str]) -> str:
+    error = facts.get("exception-class-name", "").rpartition(".")[2]
+    return ": ".join(filter(None, [f"dead-lettered by {facts.get('group')}", error, facts.get("reason")]))
+
+
 def findings(steps: list[Step]) -> list[tuple[str, bool]]:
     """Where the flow ended or stopped, each with whether that is trouble."""
     found = [
-        (f"#{step.number} {step.label} was dead-lettered by {each.get('group')}: {each.get('reason')}", True)
+        (f"#{step.number} {step.label} was {failure_in_words(each)} (its id is {step.event.id})", True)
         for step in steps
         for each in step.failures
     ]

@@ -13,7 +13,7 @@ from flowbridge.cli import output
 from flowbridge.cli.common import FAILED, Options, inspecting, place_of, shared_options
 from flowbridge.cli.event_files import name_of, read_events
 from flowbridge.cli.messages import Letter, reader_of
-from flowbridge.cli.timeline import Flow, Step, duration, findings
+from flowbridge.cli.timeline import Flow, Step, duration, failure_in_words, findings
 from flowbridge.connectors.inspection import Inspector, Place
 from flowbridge.event import Event
 from flowbridge.settings import Channel, Settings
@@ -87,7 +87,7 @@ async def _read_brokers(flow: Flow, settings: Settings) -> None:
             channel.url.redacted for inspector, _, channel, _ in sources if not inspector.keeps_history
         ):
             output.note(
-                f"{url} keeps no history, only dead letters: record with `tail --json`, and give --file"
+                f"{url} keeps no history, only dead letters: record with `tail CHANNEL --json`, for --file"
             )
         progress = stack.enter_context(output.progress())
         task = progress.add_task("reading the history", total=None)
@@ -120,7 +120,7 @@ async def _read_address(
     for place in groups.union(await inspector.failed_groups(channel.address)):
         async with inspector.dead_letters(place) as box:
             async for messages in box.read():
-                for letter in (Letter.of(message, read) for message in messages):
+                for letter in (Letter.of(message, read, flow.instance_attribute) for message in messages):
                     if letter.event and letter.belongs_to(place):
                         flow.offer(letter.event, name, letter.facts)
 
@@ -180,8 +180,7 @@ def _diagram(steps: list[Step]) -> Iterator[str]:
         if step not in receivers:
             yield f"    Note over {sender}: {_plain(step.label)}"
         for failure in step.failures:
-            text = f"dead-lettered by {failure.get('group')}: {failure.get('reason')}"
-            yield f"    Note over {sender}: {_plain(text)}"
+            yield f"    Note over {sender}: {_plain(failure_in_words(failure))}"
 
 
 def _plain(text: object) -> str:

@@ -25,6 +25,8 @@ class State:
     backlog: int | None = None
     """The events that the group has not finished, or with no group those that the address holds."""
     dead_letters: int | None = None
+    is_read: bool | None = None
+    """Whether a member of the group is connected, if the broker tells."""
 
 
 class Seen(Message, gc=False, kw_only=True):
@@ -67,8 +69,11 @@ class Inspectable(Protocol):
 
 def dead_letter_places(address: str, addresses: Iterable[str]) -> list[Place]:
     """The groups of an address, as the default names of their dead-letter addresses tell."""
-    dead = sorted(each for each in addresses if each.startswith(f"{address}.") and each.endswith(".dlq"))
-    return [Place(address, each[len(address) + 1 : -len(".dlq")], each) for each in dead]
+    known, start = set(addresses), f"{address}."
+    dead = sorted(each for each in known if each.startswith(start) and each.endswith(".dlq"))
+    places = [Place(address, each[len(start) : -len(".dlq")], each) for each in dead]
+    # `orders.eu.billing.dlq` may be that of `orders.eu`.
+    return [each for each in places if start + str(each.group).rpartition(".")[0] not in known]
 
 
 async def until_created(

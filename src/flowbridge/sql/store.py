@@ -61,7 +61,7 @@ class Store:
         self._relay = Relay(bridge, self._service, self.engine, self.begin)
         self._locks = Locks(self.engine)
         self._inboxes: dict[str, Inbox] = {}
-        bridge.add_service(self._run)
+        bridge.add_service(self._run, is_busy=self.unpublished)
 
     @contextmanager
     def begin(self) -> Iterator[Connection]:

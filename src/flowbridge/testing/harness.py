@@ -108,6 +108,8 @@ class Harness:
         return [message for address, message in self._broker.sent if address in addresses]
 
     def _is_idle(self) -> bool:
+        if any(is_busy() for _, is_busy in self.bridge._extensions.services):
+            return False
         health = self.bridge.health()
         for name, channel in self._wiring.incoming.items():
             state = health.incoming[name]

@@ -51,10 +51,12 @@ class AmqpInspector:
             waiting = await topology.length_of(topology.unclaimed)
             if place.group is None:
                 return State(await topology.has_exchange(place.address), self._options.declare, waiting)
-            backlog = await topology.length_of(topology.queue_of(place.group))
+            queue = await topology.look_at(topology.queue_of(place.group))
             dead_letters = await topology.length_of(place.dead_letter)
         can_create = self._options.declare and not self._options.queue
-        return State(backlog is not None, can_create, waiting if backlog is None else backlog, dead_letters)
+        if queue is None:
+            return State(False, can_create, waiting, dead_letters)
+        return State(True, can_create, queue.message_count, dead_letters, bool(queue.consumer_count))
 
     async def watch(
         self, place: Place, *, from_start: bool, follow: bool, shared: bool, tell: Callable[[str], None]

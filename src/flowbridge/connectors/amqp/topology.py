@@ -83,11 +83,12 @@ class Topology:
 
     async def length_of(self, queue: str | None) -> int | None:
         """How many messages wait in a queue, or None if there is none."""
+        found = await self.look_at(queue) if queue else None
+        return None if found is None else found.message_count
+
+    async def look_at(self, queue: str) -> spec.Queue.DeclareOk | None:
         with suppress(ChannelNotFoundEntity):
-            if queue is not None:
-                return (
-                    await self._call(lambda channel: channel.queue_declare(queue, passive=True))
-                ).message_count
+            return await self._call(lambda channel: channel.queue_declare(queue, passive=True))
         return None
 
     def _unclaimed_queue(self) -> dict[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from flowbridge.connectors.amqp1.options import Amqp1Options
 from flowbridge.connectors.amqp1.sender import Amqp1Sender
 from flowbridge.connectors.amqp1.topology import Topology
 from flowbridge.connectors.protocol import Receiver, Source
+from flowbridge.connectors.waves import InWaves
 from flowbridge.settings import BrokerUrl, Table
 
 __all__ = ["Amqp1Connector", "Amqp1Options"]
@@ -39,12 +40,13 @@ class Amqp1Connector:
             await self.close()
             raise
 
-    async def sender(self, address: str, *, dead_letters_of: str | None = None) -> Amqp1Sender:
+    async def sender(self, address: str, *, dead_letters_of: str | None = None) -> InWaves:
         async with connecting(self._url, self._options) as connection:
             topology = Topology(connection, self._options)
             await topology.for_sending(address)
             await topology.close()
-            return await Amqp1Sender.open(connection, address, may_reorder=topology.may_page)
+            # When an address starts to page, new messages overtake those on their way to the journal.
+            return InWaves(await Amqp1Sender.open(connection, address))
 
     async def subscribe(self, source: Source, receiver: Receiver) -> Amqp1Feed:
         async with connecting(self._url, self._options) as connection:

@@ -98,10 +98,13 @@ class Amqp1Inspector:
             waiting = await topology.length_of(unclaimed_of(place.address))
             if place.group is None:
                 return State(waiting is not None, self._options.declare, waiting)
-            backlog = await topology.length_of(topology.queue_of(place.address, place.group))
+            queue = topology.queue_of(place.address, place.group)
+            backlog = await topology.length_of(queue)
+            is_read = bool(await topology.ask_queue(queue, "getConsumerCount"))
             dead_letters = await topology.length_of(unclaimed_of(str(place.dead_letter)))
         can_create = self._options.declare and not self._options.queue
-        return State(backlog is not None, can_create, waiting if backlog is None else backlog, dead_letters)
+        held = waiting if backlog is None else backlog
+        return State(backlog is not None, can_create, held, dead_letters, is_read)
 
     async def watch(
         self, place: Place, *, from_start: bool, follow: bool, shared: bool, tell: Callable[[str], None]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, cast
 from uuid import uuid4
 
 import cproton
@@ -15,87 +15,58 @@ from flowbridge.errors import BrokerError, BrokerFull, MessageRefused, describe
 from flowbridge.wire import Message
 
 
-class _Transfer(NamedTuple):
-    raw: bytes
-    key: bytes | None
-    index_in_call: int
-    outcomes: dict[int, Exception | None]
-
-
 class Amqp1Sender:
     """It calls `cproton`, as wrapping a delivery in proton's classes costs more than sending it."""
 
     max_sends = 16
 
-    def __init__(self, connection: Connection, link: Any, may_reorder: bool) -> None:
+    def __init__(self, connection: Connection, link: Any) -> None:
         self._connection = connection
         self._link = link
-        self._may_reorder = may_reorder
-        self._id_prefix, self._ids, self._tags = uuid4().hex, count(), count()
-        self._unsettled: deque[tuple[Any, _Transfer]] = deque()
-        self._next_of_key: dict[bytes, deque[_Transfer]] = {}
+        self._id_prefix, self._numbers = uuid4().hex, count()
+        self._unsettled: deque[tuple[Any, int, dict[int, Exception | None]]] = deque()
         connection.on_input = self._take_outcomes
 
     @classmethod
-    async def open(cls, connection: Connection, address: str, *, may_reorder: bool = True) -> Self:
-        """If the broker `may_reorder` what is unconfirmed, a key has one message under way at a time."""
-        link = await connection.attach(await connection.begin(), address, sending=True)
-        return cls(connection, link, may_reorder)
+    async def open(cls, connection: Connection, address: str) -> Self:
+        return cls(connection, await connection.attach(await connection.begin(), address, sending=True))
 
     async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
         outcomes: dict[int, Exception | None] = {}
-        limit = self._link.remote_max_message_size
+        link, limit = self._link._impl, self._link.remote_max_message_size
         for index, message in enumerate(messages):
+            tag = str(next(self._numbers))
             try:
-                raw = sections.write(message, f"{self._id_prefix}-{next(self._ids)}")
+                raw = sections.write(message, f"{self._id_prefix}-{tag}")
             except (ValueError, TypeError, KeyError, OverflowError, proton.ProtonException) as error:
                 outcomes[index] = MessageRefused(f"AMQP cannot carry its headers: {describe(error)}")
                 continue
             if 0 < limit < len(raw):
                 outcomes[index] = MessageRefused(f"it is larger than the broker's limit of {limit} bytes")
-            else:
-                self._queue(_Transfer(raw, message.key if self._may_reorder else None, index, outcomes))
+                continue
+            self._unsettled.append((cproton.pn_delivery(link, tag), index, outcomes))
+            cproton.pn_link_send(link, raw)
+            cproton.pn_link_advance(link)
         try:
             await self._connection.until(lambda: len(outcomes) == len(messages))
         except BrokerError as error:
             outcomes = dict.fromkeys(range(len(messages)), error) | outcomes
         return {index: error for index, error in outcomes.items() if error}
 
-    def _queue(self, transfer: _Transfer) -> None:
-        if transfer.key in self._next_of_key:
-            self._next_of_key[transfer.key].append(transfer)
-            return
-        if transfer.key is not None:
-            self._next_of_key[transfer.key] = deque()
-        self._transmit(transfer)
-
-    def _transmit(self, transfer: _Transfer) -> None:
-        link = self._link._impl
-        self._unsettled.append((cproton.pn_delivery(link, str(next(self._tags))), transfer))
-        cproton.pn_link_send(link, transfer.raw)
-        cproton.pn_link_advance(link)
-
     def _take_outcomes(self) -> None:
         while self._unsettled and cproton.pn_delivery_settled(self._unsettled[0][0]):
-            delivery, (_, key, index, outcomes) = self._unsettled.popleft()
-            outcomes[index] = _error_of(delivery)
+            delivery, index, outcomes = self._unsettled.popleft()
+            state = cproton.pn_delivery_remote_state(delivery)
+            if state == cproton.PN_ACCEPTED:
+                outcomes[index] = None
+            elif state == cproton.PN_REJECTED:
+                reason = explain(cast(Any, proton.Delivery)(delivery).remote.condition)
+                refusal = BrokerFull if "is full" in reason else MessageRefused
+                outcomes[index] = refusal(f"the broker rejected it: {reason}")
+            else:
+                outcomes[index] = BrokerError("the broker gave it back")
             cproton.pn_delivery_settle(delivery)
-            if key is not None:
-                if waiting := self._next_of_key[key]:
-                    self._transmit(waiting.popleft())
-                else:
-                    del self._next_of_key[key]
         self._link.drained()  # a broker that is full asks for its credit back
 
     async def close(self) -> None:
         await self._connection.close()
-
-
-def _error_of(delivery: Any) -> Exception | None:
-    state = cproton.pn_delivery_remote_state(delivery)
-    if state == cproton.PN_ACCEPTED:
-        return None
-    if state != cproton.PN_REJECTED:
-        return BrokerError("the broker gave it back")
-    reason = explain(cast(Any, proton.Delivery)(delivery).remote.condition)
-    return (BrokerFull if "is full" in reason else MessageRefused)(f"the broker rejected it: {reason}")

@@ -36,8 +36,6 @@ class Topology:
     def __init__(self, connection: Connection, options: Amqp1Options) -> None:
         self._connection = connection
         self._options = options
-        self.may_page = not options.management
-        """The first messages that Artemis pages overtake those that are on their way to its journal."""
         self._links: tuple[Any, Any] | None = None
 
     async def for_sending(self, address: str) -> None:
@@ -75,6 +73,8 @@ class Topology:
         await self.for_sending(address)
         await self._ensure_queue(queue)
         ids = {name: await self.ask(f"queue.{name}", "getID") for name in await self.groups_queues(address)}
+        if queue.name not in ids:
+            raise SettingsError(f"the queue {queue.name!r} belongs to another address: rename the group")
         return [unclaimed_of(address), queue] if min(ids, key=ids.__getitem__) == queue.name else [queue]
 
     async def groups_queues(self, address: str) -> list[str]:
@@ -113,7 +113,6 @@ class Topology:
             raise BrokerError(
                 f"the broker would drop events when {address!r} is full: use PAGE, BLOCK or FAIL"
             )
-        self.may_page |= settings.get("addressFullMessagePolicy", "PAGE") == "PAGE"
         if settings | wanted != settings:  # they replace those of the same address, so the rest go with them
             what = f"the setting {json.dumps(wanted)} of {address!r}"
             await self._create(what, "addAddressSettings", address, json.dumps(settings | wanted))

@@ -73,8 +73,15 @@ class KafkaInspector:
         backlog = await self._unread(place.address, place.group) if exists else None
         if place.group is None:
             return State(exists, can_create, backlog)
-        replayed = await self._unread(replay_topic(place.address, place.group))
-        return State(exists, can_create, backlog, max(await self._unread(place.dead_letter) - replayed, 0))
+        replays = replay_topic(place.address, place.group)
+        letters = max(await self._unread(place.dead_letter) - await self._unread(replays), 0)
+        if backlog is None:
+            return State(exists, can_create, backlog, letters)
+        backlog += await self._unread(replays, place.group)
+        [described] = await (await self._cluster.admin()).describe_consumer_groups([place.group])
+        return State(
+            exists, can_create, backlog, letters, bool(described.to_object()["groups"][0]["members"])
+        )
 
     async def watch(
         self, place: Place, *, from_start: bool, follow: bool, shared: bool, tell: Callable[[str], None]

@@ -4,8 +4,12 @@ A durable consumer would redeliver behind newer events, and so break the order b
 a group holds a lease, and records in it how far the group has come.
 """
 
+import logging
 from typing import ClassVar
 from uuid import uuid4
+from weakref import WeakKeyDictionary
+
+from nats.js.errors import ServiceUnavailableError
 
 from flowbridge import wire
 from flowbridge.connectors.nats.connection import Connection, NatsOptions, servers_of
@@ -16,9 +20,13 @@ from flowbridge.connectors.nats.lease import Lease
 from flowbridge.connectors.nats.sender import NatsSender
 from flowbridge.connectors.nats.streams import ensure_stream, subjects_for_group
 from flowbridge.connectors.protocol import Receiver, Source
+from flowbridge.connectors.waves import InWaves
+from flowbridge.errors import BrokerError
 from flowbridge.settings import BrokerUrl, Table
 
 __all__ = ["NatsConnector", "NatsOptions"]
+
+log = logging.getLogger("flowbridge")
 
 
 class NatsConnector:
@@ -29,7 +37,7 @@ class NatsConnector:
         servers_of(url)
         self._url = url
         self._options = options
-        self._id = uuid4().hex
+        self._holders: WeakKeyDictionary[Receiver, str] = WeakKeyDictionary()
         self._probe: Connection | None = None
 
     async def ping(self) -> None:
@@ -38,21 +46,28 @@ class NatsConnector:
                 async with Connection(self._url, self._options).opening() as self._probe:
                     pass
             await self._probe.unless_lost(self._probe.jetstream.account_info())
+        except ServiceUnavailableError:
+            await self.close()
+            raise BrokerError("JetStream is not enabled on this server, or is not ready") from None
         except BaseException:
             await self.close()
             raise
 
-    async def sender(self, address: str, *, dead_letters_of: str | None = None) -> NatsSender:
+    async def sender(self, address: str, *, dead_letters_of: str | None = None) -> InWaves:
         is_for_dead_letters = dead_letters_of is not None
         async with Connection(self._url, self._options).opening() as connection:
-            await ensure_stream(connection, address, for_ever=is_for_dead_letters)
-            return await NatsSender.open(connection, address, copies=is_for_dead_letters)
+            stream = await ensure_stream(connection, address, for_ever=is_for_dead_letters)
+            if is_for_dead_letters and stream.info.config.max_age:
+                log.warning("dead letters on %r expire, as the stream %r has a max_age", address, stream.name)
+            # While a stream elects its leader, it turns one message away and takes the next.
+            return InWaves(await NatsSender.open(connection, address, copies=is_for_dead_letters))
 
     async def subscribe(self, source: Source, receiver: Receiver) -> NatsFeed:
         async with Connection(self._url, self._options).opening() as connection:
             subjects = await subjects_for_group(connection, source.address, source.group)
             # A channel that subscribes again is the same holder, and need not wait for its own lease to end.
-            lease = await Lease.open(connection, source.address, source.group, f"{self._id}-{id(receiver)}")
+            holder = self._holders.setdefault(receiver, uuid4().hex)
+            lease = await Lease.open(connection, source.address, source.group, holder)
             return NatsFeed(connection, subjects, lease, source, receiver)
 
     def inspector(self) -> NatsInspector:

@@ -29,7 +29,7 @@ class NatsOptions(SecurityOptions):
     declare: bool = True
     replicas: Count | None = None
     retention_days: float = Field(default=7, ge=0, allow_inf_nan=False)
-    session_timeout: float = Field(default=10, ge=1)
+    session_timeout: float = Field(default=10, ge=2)
     token_file: Path | None = None
     credentials_file: Path | None = None
 

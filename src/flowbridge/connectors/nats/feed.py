@@ -8,7 +8,7 @@ from time import monotonic
 from flowbridge.connectors.nats import headers
 from flowbridge.connectors.nats.connection import Connection
 from flowbridge.connectors.nats.cursor import IDLE_LIMIT, Cursor, Record
-from flowbridge.connectors.nats.lease import Checkpoints, Lease
+from flowbridge.connectors.nats.lease import RENEWAL_SECONDS, Checkpoints, Lease
 from flowbridge.connectors.nats.streams import Stream, find_stream
 from flowbridge.connectors.offsets import Offsets, report_expired
 from flowbridge.connectors.protocol import Delivery, Receiver, Source
@@ -66,7 +66,7 @@ class NatsFeed:
         renewed = monotonic()
         while True:
             await asyncio.sleep(_COMMIT_INTERVAL)
-            is_due = monotonic() - renewed > self._connection.options.session_timeout / 10
+            is_due = monotonic() - renewed > RENEWAL_SECONDS
             if is_due or any(reader.has_moved for reader in self._readers):
                 renewed = monotonic()
                 await self._lease.renew(self._checkpoints())
@@ -96,8 +96,6 @@ class _Reader:
         self._start = checkpoints.get(stream.identity, (0, ""))
         if self._start[0] > stream.info.state.last_seq + 1:  # the stream was cut back
             self._start = 0, ""
-        elif self._start[0]:
-            report_expired(stream.name, self._start[0], stream.info.state.first_seq)
         self._offsets = Offsets(self._finished, *self._start)
         self._room = asyncio.Event()
 
@@ -112,6 +110,9 @@ class _Reader:
     async def run(self) -> None:
         while True:
             if await self._wait_for_room():
+                found = await find_stream(self._connection, self.stream.subject)
+                if found is None or found.identity != self.stream.identity:
+                    raise BrokerError(f"the stream {self.stream.name!r} was deleted")
                 sequence = self._offsets.next or self._start[0]
                 async with Cursor.at(self._connection, self.stream, sequence) as cursor:
                     while room := await self._wait_for_room():
@@ -134,6 +135,9 @@ class _Reader:
 
     def _pass_on(self, records: list[Record]) -> None:
         offsets, deliveries = self._offsets, []
+        expected = offsets.next or self._start[0]
+        if expected and self.stream.info.config.subjects == [self.stream.subject]:  # else gaps are usual
+            report_expired(self.stream.name, expected, records[0].sequence)
         was_finished = offsets.advance(records[0].sequence, records[-1].sequence)
         for sequence, message in records:
             if not (was_finished and was_finished(sequence)):

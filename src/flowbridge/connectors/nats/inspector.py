@@ -10,7 +10,7 @@ from flowbridge.connectors.inspection import Place, Seen, State, dead_letter_pla
 from flowbridge.connectors.nats import headers
 from flowbridge.connectors.nats.connection import Connection
 from flowbridge.connectors.nats.cursor import Cursor
-from flowbridge.connectors.nats.lease import Lease
+from flowbridge.connectors.nats.lease import Checkpoints, Lease
 from flowbridge.connectors.nats.sender import NatsSender
 from flowbridge.connectors.nats.streams import ensure_stream, find_stream, replay_subject
 from flowbridge.errors import BrokerError, describe
@@ -27,17 +27,22 @@ class NatsInspector:
         self._connection = connection
 
     async def state(self, place: Place) -> State:
-        backlog = await self._unread(place.address, place.group)
-        letters = (await self._unread(place.dead_letter, None) or 0) if place.dead_letter else None
-        return State(backlog is not None, self._connection.options.declare, backlog, letters)
+        can_create = self._connection.options.declare
+        if place.group is None:
+            held = await self._unread(place.address, {})
+            return State(held is not None, can_create, held)
+        lease = await Lease.find(self._connection, place.address, place.group)
+        checkpoints, is_held = await lease.look() if lease else ({}, False)
+        letters = await self._unread(str(place.dead_letter), {}) or 0
+        if (backlog := await self._unread(place.address, checkpoints)) is not None:
+            backlog += await self._unread(replay_subject(place.address, place.group), checkpoints) or 0
+        return State(backlog is not None, can_create, backlog, letters, is_held)
 
-    async def _unread(self, subject: str, group: str | None) -> int | None:
+    async def _unread(self, subject: str, checkpoints: Checkpoints) -> int | None:
         if (stream := await find_stream(self._connection, subject)) is None:
             return None
-        checkpoints = await Lease.checkpoints_of(self._connection, subject, group) if group else {}
-        async with Cursor.at(
-            self._connection, stream, checkpoints.get(stream.identity, (0, ""))[0]
-        ) as cursor:
+        sequence, _ = checkpoints.get(stream.identity, (0, ""))
+        async with Cursor.at(self._connection, stream, sequence) as cursor:
             return cursor.pending
 
     async def watch(

@@ -16,6 +16,9 @@ from flowbridge.connectors.nats.connection import Connection
 from flowbridge.connectors.nats.streams import ensure_stream, find_stream
 from flowbridge.errors import BrokerError
 
+RENEWAL_SECONDS = 0.5
+"""The most between two writes of a holder."""
+
 _SUBJECTS = "flowbridge.groups"
 _POLL = 0.2
 _WRONG_REVISION = 10071, 10164
@@ -45,9 +48,18 @@ class Lease:
         return cls(connection, stream.name, subject, holder)
 
     @classmethod
-    async def checkpoints_of(cls, connection: Connection, address: str, group: str) -> Checkpoints:
+    async def find(cls, connection: Connection, address: str, group: str) -> Self | None:
         stream = await find_stream(connection, _subject_of(address, group))
-        return (await cls(connection, stream.name, stream.subject, "")._read()).checkpoints if stream else {}
+        return cls(connection, stream.name, stream.subject, "") if stream else None
+
+    async def look(self) -> tuple[Checkpoints, bool]:
+        """How far the group has come, and whether a member is seen to renew the lease."""
+        record, seen = await self._read(), self._revision
+        deadline = monotonic() + 3 * RENEWAL_SECONDS
+        while record.holder and self._revision == seen and monotonic() < deadline:
+            await asyncio.sleep(_POLL)
+            record = await self._read()
+        return record.checkpoints, record.holder is not None and self._revision != seen
 
     async def _read(self) -> _Record:
         try:
@@ -89,8 +101,7 @@ class Lease:
             raise BrokerError("another member of the group has taken over")
 
     async def release(self, checkpoints: Checkpoints | None) -> None:
-        record = await self._read()  # a write that was cut short may have gone through
-        if record.holder == self._holder:
+        while (record := await self._read()).holder == self._holder:  # a renewal may still be landing
             await self._write(_Record(None, record.checkpoints if checkpoints is None else checkpoints))
 
 

@@ -33,7 +33,7 @@ class _Call:
 
 
 class NatsSender:
-    max_sends = 16
+    max_sends = 1
 
     def __init__(self, connection: Connection, subject: str, copies: bool) -> None:
         self._connection = connection
@@ -42,7 +42,6 @@ class NatsSender:
         self._inbox = connection.client.new_inbox()
         self._calls: dict[str, _Call] = {}
         self._numbers = count()
-        self._writing = asyncio.Lock()
 
     @classmethod
     async def open(cls, connection: Connection, subject: str, *, copies: bool) -> Self:
@@ -64,16 +63,13 @@ class NatsSender:
 
     async def _publish(self, messages: Sequence[Message], inbox: str, call: _Call) -> None:
         publish = self._connection.client.publish
-        async with self._writing:
-            for index, message in enumerate(messages):
-                try:
-                    await publish(
-                        self._subject, message.body or b"", f"{inbox}.{index}", self._headers(message)
-                    )
-                except MessageRefused as error:
-                    call.answer(index, error)
-                except (BadHeaderError, UnicodeError) as error:
-                    call.answer(index, MessageRefused(f"NATS cannot carry its headers: {error}"))
+        for index, message in enumerate(messages):
+            try:
+                await publish(self._subject, message.body or b"", f"{inbox}.{index}", self._headers(message))
+            except MessageRefused as error:
+                call.answer(index, error)
+            except (BadHeaderError, UnicodeError) as error:
+                call.answer(index, MessageRefused(f"NATS cannot carry its headers: {error}"))
         await call.done.wait()
 
     def _headers(self, message: Message) -> dict[str, str] | None:

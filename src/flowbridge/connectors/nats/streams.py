@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from nats.js.api import RetentionPolicy, StreamInfo
 from nats.js.errors import APIError, NotFoundError
@@ -12,6 +13,7 @@ from flowbridge.errors import BrokerError, SettingsError
 
 _DAY = 24 * 60 * 60
 _NOT_A_CLUSTER = 10074
+_TAKEN = 10058, 10065
 _ONE_SUBJECT = re.compile(r"[^\s.*>]+(\.[^\s.*>]+)*")
 
 
@@ -44,26 +46,33 @@ async def find_stream(connection: Connection, subject: str) -> Stream | None:
 
 
 async def ensure_stream(connection: Connection, subject: str, *, for_ever: bool, **config: Any) -> Stream:
-    if found := await find_stream(connection, subject):
-        return _must_keep(found) if for_ever else found
-    options = connection.options
-    config = {
-        "name": re.sub(r"[^\w-]", "_", subject),
-        "subjects": [subject],
-        "max_age": 0 if for_ever else options.retention_days * _DAY,
-    } | config
-    if not options.declare:
-        raise BrokerError(
-            f"no stream has the subject {config['subjects'][0]!r}, and options.declare is false"
-        )
-    create = connection.jetstream.add_stream
-    try:
-        info = await connection.unless_lost(create(**config, num_replicas=options.replicas or 3))
-    except APIError as error:
-        if options.replicas or error.err_code != _NOT_A_CLUSTER:
-            raise BrokerError(f"cannot create the stream {config['name']!r}: {error.description}") from None
-        info = await connection.unless_lost(create(**config))
-    return Stream(subject, info)
+    for_ever |= subject.endswith(".dlq")  # a channel that reads dead letters may be the first to ask
+    options, name = connection.options, re.sub(r"[^\w-]", "_", subject)
+    config = {"subjects": [subject], "max_age": 0 if for_ever else options.retention_days * _DAY} | config
+    # `a.b` and `a_b` want the same name.
+    for each in (name, f"{name}-{crc32(subject.encode()):08x}", None):
+        if found := await find_stream(connection, subject):
+            return _must_keep(found) if for_ever else found
+        if not options.declare:
+            raise BrokerError(f"no stream has {config['subjects'][0]!r}, and options.declare is false")
+        if each is not None:
+            await _create(connection, {"name": each} | config)
+    raise BrokerError(f"cannot create a stream for {subject!r}: its name or subject is taken")
+
+
+async def _create(connection: Connection, config: dict[str, Any]) -> None:
+    """It returns too if the name or the subject is taken."""
+    for replicas in [connection.options.replicas] if connection.options.replicas else [3, 1]:
+        try:
+            await connection.unless_lost(connection.jetstream.add_stream(**config, num_replicas=replicas))
+            return
+        except APIError as error:
+            if error.err_code in _TAKEN:
+                return
+            if connection.options.replicas or error.err_code != _NOT_A_CLUSTER:
+                raise BrokerError(
+                    f"cannot create the stream {config['name']!r}: {error.description}"
+                ) from None
 
 
 def _must_keep(stream: Stream) -> Stream:

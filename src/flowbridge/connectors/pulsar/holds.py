@@ -16,6 +16,7 @@ from flowbridge.errors import BrokerError
 UNCLAIMED = "flowbridge-unclaimed"
 DEAD_LETTERS = "flowbridge-dead-letters"
 
+_RACE_SECONDS = 5.0
 _TRIM_INTERVAL = 3600.0
 _REMOVE_INTERVAL = 60.0
 
@@ -24,7 +25,10 @@ log = logging.getLogger("flowbridge")
 
 async def place(client: Client, address: str, hold: str) -> None:
     try:
-        consumer = await client.consumer(address, hold)
+        try:
+            consumer = await asyncio.wait_for(client.consumer(address, hold), _RACE_SECONDS)
+        except TimeoutError:  # a group may just be removing it
+            consumer = await client.consumer(address, hold)
     except BrokerError as error:
         raise BrokerError(f"cannot make the subscription {hold!r}, which keeps events: {error}") from None
     await answer(consumer.close_async)
