@@ -326,3 +326,11 @@ async def test_a_handler_that_would_wait_for_itself_is_told_so(harness):
     harness.bridge.subscribe(lambda each: harness.bridge.deliver(each))
     await harness.send(event(subject="same"))
     assert "its own key" in harness.dead_letters()[0].reason
+
+
+async def test_plain_handlers_that_block_run_side_by_side_up_to_the_concurrency():
+    bridge, together, passed = Site("memory://").bridge(concurrency=24), threading.Barrier(24), []
+    bridge.subscribe(lambda event: passed.append(together.wait(30)))
+    async with bridge:
+        await bridge.publish_many(numbered(240))
+        await until(lambda: len(passed) == 240)

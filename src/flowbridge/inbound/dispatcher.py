@@ -4,8 +4,6 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import copy_context
 from math import inf
 from time import monotonic
@@ -21,6 +19,7 @@ from flowbridge.event import Event
 from flowbridge.event.attributes import quote
 from flowbridge.inbound.dead_letters import DeadLetters
 from flowbridge.inbound.handlers import Handlers, Subscription
+from flowbridge.inbound.threads import Threads
 from flowbridge.inbound.workers import Job, Worker, Workers
 from flowbridge.settings import Incoming
 from flowbridge.spi import Handler, Observer
@@ -60,7 +59,7 @@ class Dispatcher:
         self._dead_letters = dead_letters
         self._instance_attribute = instance_attribute
         self._earlier_attempts: dict[int, int] = {}
-        self._threads = ThreadPoolExecutor(settings.concurrency, f"flowbridge {channel}")
+        self._threads = Threads(settings.concurrency, f"flowbridge {channel}")
 
     def receive(self, deliveries: Sequence[Delivery]) -> None:
         now, add = monotonic(), self.workers.lanes.add
@@ -173,12 +172,7 @@ class Dispatcher:
         return error
 
     async def _in_thread(self, handler: Handler, event: Event) -> None:
-        call = asyncio.get_running_loop().run_in_executor(self._threads, copy_context().run, handler, event)
-        while not call.done():
-            # A thread cannot be interrupted, and nothing of its key may run beside it.
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([call])
-        result = call.result()
+        result = await self._threads.call(handler, event)
         if inspect.isawaitable(result):  # from a lambda or a wrapper around a coroutine function
             await result
 
@@ -238,7 +232,7 @@ class Dispatcher:
             return "an invalid message"
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False)
+        self._threads.close()
 
 
 def _differs(before: object) -> bool:
