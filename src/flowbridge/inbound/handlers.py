@@ -36,6 +36,16 @@ class Subscription:
         self._owner.remove(self)
 
 
+class _Matching(BoundedCache[tuple[Subscription, ...]]):
+    def __init__(self, match: Callable[[str], tuple[Subscription, ...]], lock: Lock) -> None:
+        super().__init__(match)
+        self._lock = lock
+
+    def __missing__(self, key: str) -> tuple[Subscription, ...]:
+        with self._lock:  # or it could store what a change has just outdated
+            return super().__missing__(key)
+
+
 class Handlers:
     """It may be changed from any thread, since plain handlers run in threads."""
 
@@ -43,11 +53,11 @@ class Handlers:
         self.count = 0
         self.on_change: Callable[[], object] | None = None
         """Called when the first handler comes, and when the last one goes."""
-        self.matching = BoundedCache(self._match)
+        self._lock = Lock()
+        self.matching = _Matching(self._match, self._lock)
         self._by_type: dict[str, set[Subscription]] = {}
         self._globs: dict[str, re.Pattern[str]] = {}
         self._numbers = count()
-        self._lock = Lock()
 
     def add(self, handler: Handler, type: str | None, *, is_forward: bool = False) -> Subscription:
         if type is not None and not (isinstance(type, str) and type):
@@ -57,7 +67,7 @@ class Handlers:
             if subscription.type not in self._globs and GLOB.search(subscription.type):
                 self._globs[subscription.type] = re.compile(translate(subscription.type))
             self._by_type.setdefault(subscription.type, set()).add(subscription)
-            self._changed(+1)
+            self._changed(subscription.type, +1)
         return subscription
 
     def __iter__(self) -> Iterator[Subscription]:
@@ -72,18 +82,20 @@ class Handlers:
                 if not self._by_type[subscription.type]:
                     del self._by_type[subscription.type]
                     self._globs.pop(subscription.type, None)
-                self._changed(-1)
+                self._changed(subscription.type, -1)
 
-    def _changed(self, step: int) -> None:
-        self.matching = BoundedCache(self._match)
+    def _changed(self, type: str, step: int) -> None:
+        if GLOB.search(type):
+            self.matching.clear()
+        else:
+            self.matching.pop(type, None)
         self.count += step
         if self.on_change and 0 in (self.count, self.count - step):
             self.on_change()
 
     def _match(self, type: str) -> tuple[Subscription, ...]:
-        with self._lock:
-            found = set(self._by_type.get(type, ()))
-            for glob, pattern in self._globs.items():
-                if pattern.match(type):
-                    found |= self._by_type[glob]
+        found = set(self._by_type.get(type, ()))
+        for glob, pattern in self._globs.items():
+            if pattern.match(type):
+                found |= self._by_type[glob]
         return tuple(sorted(found, key=lambda subscription: subscription.number))

@@ -49,9 +49,13 @@ class Publisher:
         self, given: BaseCloudEvent, event: Event, key: bytes | None, names: tuple[str, ...]
     ) -> None:
         # All are encoded first, so that what one channel cannot take goes to none.
-        batches = [Batch().add(event, *self._channels[name].encode(event, key)) for name in names]
-        answers = [self._channels[name].send(batch) for name, batch in zip(names, batches, strict=True)]
-        for name, answer in zip(names, answers, strict=True):
+        batches, answers = [], []
+        for name in names:
+            channel = self._channels[name]
+            batches.append((name, channel, Batch().add(event, *channel.encode(event, key))))
+        for name, channel, batch in batches:
+            answers.append((name, channel.send(batch)))
+        for name, answer in answers:
             if failures := await answer:
                 error = failures[0]
                 text = f"{event!r} was not published on {name!r}: {describe(error)}"
