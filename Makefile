@@ -7,7 +7,7 @@ PROFILE ?= channels/memory.toml
 demo: .venv/.demo
 	$(BIN)/python examples/order_approval.py $(PROFILE)
 
-test: .venv/.dev
+test: .venv/.dev .venv/servers
 	$(BIN)/python -m compileall -q src tests scripts # for the many processes that the tests start
 	$(BIN)/pytest -n4 --dist loadgroup $(ARGS)
 
@@ -25,6 +25,14 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A first start downloads a server, which must not count against a test's time. Tests report one that fails.
+.venv/servers: $(wildcard scripts/servers/*.py) | $(BIN)/python
+	for name in kafka amqp amqp1 nats pulsar postgres temporal registry; do \
+		$(BIN)/python scripts/brokers up $$name --dir .brokers/first >/dev/null; \
+		$(BIN)/python scripts/brokers down $$name --dir .brokers/first; \
+	done
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
