@@ -21,7 +21,8 @@ async def staged(url, shape, *, backlog):
             await stack.enter_async_context(_topic(url, address))
         elif url.startswith("amqp:"):
             await stack.enter_async_context(_queue(url, address))
-        elif url.startswith(("amqp1", "nats", "pulsar")):  # the connector's own topology, which goes with its broker
+        elif url.startswith(("amqp1", "nats", "pulsar")):
+            # Consuming once makes the connector's own topology, which goes with its broker.
             async with Flowbridge(url, address, GROUP, shape).consuming(print):
                 pass
         if backlog:
