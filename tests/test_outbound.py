@@ -14,8 +14,10 @@ from flowbridge import (
     SettingsError,
     workflow_context,
 )
-from flowbridge.connectors.memory import MemorySender
-from flowbridge.testing.contract import numbered
+from flowbridge.connectors.memory import MemoryConnector, MemorySender
+from flowbridge.connectors.waves import InWaves
+from flowbridge.errors import BrokerError, BrokerFull, MessageRefused
+from flowbridge.testing.contract import numbered, until
 
 STARTED = "io.serverlessworkflow.workflow.started.v1"
 
@@ -241,3 +243,53 @@ async def test_a_sender_that_hangs_is_replaced_within_the_deadline(monkeypatch):
         await bridge.publish(event())
         assert bridge.health().outgoing["flow-out"].published == 1
     assert len(set(senders)) == 2
+
+
+def in_waves(monkeypatch, fault=lambda message: None):
+    """Makes the memory broker one that is sent to in waves. Gives the data of each wave that it took."""
+    waves = []
+
+    class Slow:
+        async def send(self, messages):
+            await asyncio.sleep(0.002)
+            errors = {index: error for index, message in enumerate(messages) if (error := fault(message))}
+            waves.append([int(each.body) for index, each in enumerate(messages) if index not in errors])
+            return errors
+
+        async def close(self):
+            pass
+
+    async def sender(*_, **__):
+        return InWaves(Slow(), turn=0.01)
+
+    monkeypatch.setattr(MemoryConnector, "sender", sender)
+    return waves
+
+
+async def test_a_burst_on_one_key_holds_up_no_other_and_outlasts_the_deadline(monkeypatch, caplog):
+    waves = in_waves(monkeypatch)
+    async with Bridge(publish_timeout=1) as bridge:
+        burst = asyncio.create_task(bridge.publish_many(numbered(600, keys=1)))
+        await until(lambda: waves)
+        await bridge.publish(event(subject="other", data=-1))
+        assert not burst.done()
+        await burst
+        assert bridge.health().outgoing["flow-out"].published == 601
+    assert [[number for number in wave if number >= 0] for wave in waves] == [[each] for each in range(600)]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("error", "failed"), [(BrokerError("away"), []), (BrokerFull(), [2, 4]), (MessageRefused(), [2])]
+)
+async def test_in_waves_only_a_final_refusal_is_overtaken(monkeypatch, error, failed):
+    faults, failures = {b"2": error}, []
+    waves = in_waves(monkeypatch, lambda message: faults.pop(message.body, None))
+    monkeypatch.setattr("flowbridge.connectors.waves.monotonic", lambda: 0)
+    async with Bridge() as bridge:
+        try:
+            await bridge.publish_many(numbered(6, keys=2))
+        except PublishError as raised:
+            failures = [each.position for each in raised.failures]
+    taken = sorted((number for wave in waves for number in wave), key=lambda number: number % 2)
+    assert (failures, taken) == (failed, [each for each in (0, 2, 4, 1, 3, 5) if each not in failed])

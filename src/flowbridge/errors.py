@@ -70,9 +70,11 @@ def is_outage(error: BaseException) -> bool:
     """Whether publishing failed only because the broker, or the bridge, is not there or has no room now."""
     if isinstance(error, PublishError):
         return all(is_outage(failure.error) for failure in error.failures)
-    if isinstance(error, MessageRefused):
-        return isinstance(error, BrokerFull)
-    return isinstance(error, BrokerError | NotRunning)
+    return isinstance(error, BrokerError | NotRunning) and not is_final_refusal(error)
+
+
+def is_final_refusal(error: BaseException) -> bool:
+    return isinstance(error, MessageRefused) and not isinstance(error, BrokerFull)
 
 
 def is_connection_error(error: BaseException) -> bool:

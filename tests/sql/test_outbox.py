@@ -18,6 +18,7 @@ from flowbridge import (
     SettingsError,
     workflow_context,
 )
+from flowbridge.errors import BrokerFull
 from flowbridge.sql import Store, relay, tables
 from flowbridge.sql.dialects import engine_for
 from flowbridge.testing.contract import assert_in_order_by_key, collect, numbered, numbers, until
@@ -109,10 +110,11 @@ async def test_several_relays_send_each_event_once_and_in_order(database):
     assert_in_order_by_key(received)
 
 
-async def test_events_wait_out_an_outage_and_a_stop_sends_what_is_left(database):
+@pytest.mark.parametrize("outage", [ConnectionError, BrokerFull])
+async def test_events_wait_out_an_outage_and_a_stop_sends_what_is_left(database, outage):
     bridge = Bridge()
     store, broker, tries = Store(bridge, database, poll_interval=60), Broker(bridge), []
-    broker.fault = lambda event: tries.append(event) or ConnectionError("away")
+    broker.fault = lambda event: tries.append(event) or outage("away")
     store.create_tables()
     with store.begin() as transaction:
         store.publish(transaction, *numbered(3, keys=1))

@@ -75,6 +75,10 @@ class Feed(Protocol):
         """Settles what was acknowledged and leaves the group, which gets the rest again."""
 
 
+class NotSentYet(Exception):
+    """Not a failure: the sender gave the message back, so that other callers get their turn."""
+
+
 class Sender(Protocol):
     max_sends: int
     """How many calls of `send` may be under way. They must reach the broker in the order of the calls."""
@@ -82,8 +86,9 @@ class Sender(Protocol):
     async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
         """Returns, by index, the errors of the messages that the broker does not now hold durably.
 
-        `MessageRefused` is final. After any other error, returned or raised, the bridge closes this
-        sender and sends those messages again through a new one. The bridge keeps the deadlines.
+        `MessageRefused` is final. `NotSentYet`, which needs a `max_sends` of 1, puts a message first in the
+        next call. After any other error, returned or raised, the bridge closes this sender and sends those
+        messages again through a new one. The bridge keeps the deadlines.
         """
 
     async def close(self) -> None: ...

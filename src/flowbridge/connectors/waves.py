@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from time import monotonic
 
-from flowbridge.connectors.protocol import Sender
-from flowbridge.errors import BrokerError, MessageRefused
+from flowbridge.connectors.protocol import NotSentYet, Sender
+from flowbridge.errors import is_final_refusal
 from flowbridge.wire import Message
-
-_MAX_SECONDS = 5.0  # much longer, and the bridge would take the call for stalled and repeat all of it
 
 
 class InWaves:
@@ -16,21 +15,25 @@ class InWaves:
 
     max_sends = 1
 
-    def __init__(self, sender: Sender) -> None:
+    def __init__(self, sender: Sender, *, turn: float = 0.1) -> None:
+        """After `turn` seconds it gives the rest back, so that a burst on one key holds up no other."""
         self._sender = sender
+        self._turn = turn
 
     async def send(self, messages: Sequence[Message]) -> Mapping[int, Exception]:
         errors: dict[int, Exception] = {}
-        deadline, held_back = monotonic() + _MAX_SECONDS, None
-        for wave in _waves(messages):
-            if held_back:
-                errors |= dict.fromkeys(wave, held_back)
-                continue
+        waves, deadline = iter(_waves(messages)), monotonic() + self._turn
+        held_back: dict[bytes | None, Exception] = {}
+        for wave in waves:
             for at, error in (await self._sender.send([messages[index] for index in wave])).items():
                 errors[wave[at]] = error
-                held_back = held_back if isinstance(error, MessageRefused) else error
-            if held_back is None and monotonic() > deadline:
-                held_back = BrokerError("one key has more events than the broker confirms in time")
+                if not is_final_refusal(error):
+                    held_back[messages[wave[at]].key] = error
+            if held_back or monotonic() > deadline:
+                break
+        not_yet = NotSentYet()
+        for index in chain.from_iterable(waves):
+            errors[index] = held_back.get(messages[index].key, not_yet)
         return errors
 
     async def close(self) -> None:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from flowbridge.backoff import backoff
 from flowbridge.connectors import Sender
 from flowbridge.connectors.link import Link
+from flowbridge.connectors.protocol import NotSentYet
 from flowbridge.errors import BrokerError, FlowbridgeError, MessageRefused, describe
 from flowbridge.health import OutgoingHealth
 from flowbridge.settings import MIB
@@ -61,6 +62,7 @@ class Outlet:
         self._requests = self._published = self._failures_in_a_row = 0
         self._send_is_starting = self._closed = False
         self._timer: asyncio.TimerHandle | None = None
+        self._last_turn = -inf
         self._error: str | None = None
 
     async def open(self) -> None:
@@ -132,15 +134,20 @@ class Outlet:
         if len(errors) < len(messages):
             self._failures_in_a_row = 0
             self._error = self._error if self._to_resend else None
-        start = 0
+        start, unconfirmed = 0, []
         for request in batch:
             self._sending_bytes -= request.size
             count = len(request.messages)
             if errors and self._keep_unconfirmed(request, errors, start):
-                self._to_resend.append(request)
+                unconfirmed.append(request)
             elif not request.answer.done():
                 request.answer.set_result(request.failures)
             start += count
+        if unconfirmed and all(isinstance(each, NotSentYet | MessageRefused) for each in errors.values()):
+            self._waiting.extendleft(reversed(unconfirmed))
+            self._last_turn = monotonic()  # the broker is answering, so the deadlines start over
+        else:
+            self._to_resend += unconfirmed
         self._forget_answered()
         self._advance()
 
@@ -151,9 +158,10 @@ class Outlet:
             if isinstance(error, MessageRefused):
                 request.failures.setdefault(index, error)
             elif error is not None:
-                self._error = describe(error)
+                self._error = self._error if isinstance(error, NotSentYet) else describe(error)
                 messages.append(message)
                 indexes.append(index)
+        request.size = request.size * len(messages) // len(request.messages)
         request.messages, request.indexes = messages, indexes
         return bool(messages)
 
@@ -181,7 +189,7 @@ class Outlet:
         """One timer serves every request and send."""
         now = monotonic()
         self._forget_answered()
-        while self._unanswered and now - self._unanswered[0].since >= self._timeout:
+        while self._unanswered and now - max(self._unanswered[0].since, self._last_turn) >= self._timeout:
             text = f"the broker did not confirm it in {self._timeout:g} s"
             cause = self._error or self._link.error
             _give_up(self._unanswered[0], BrokerError(f"{text} ({cause})" if cause else text))

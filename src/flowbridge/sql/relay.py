@@ -14,7 +14,7 @@ from sqlalchemy import Connection, Engine, bindparam, delete, select, update
 
 from flowbridge import wire
 from flowbridge.bridge import Bridge
-from flowbridge.errors import InvalidEvent, MessageRefused, PublishError, SettingsError, describe
+from flowbridge.errors import InvalidEvent, PublishError, SettingsError, describe, is_final_refusal
 from flowbridge.settings import MIB
 from flowbridge.sql.dialects import insert_unless_present
 from flowbridge.sql.tables import leases, outbox
@@ -24,7 +24,6 @@ _BATCH_ROWS = 1000
 _BATCH_BYTES = 2 * MIB
 _LEASE = 5.0
 _REFUSED_DELAY = 60.0
-_LASTING = (MessageRefused, InvalidEvent, SettingsError)
 
 log = logging.getLogger("flowbridge")
 
@@ -112,7 +111,7 @@ class Relay:
         except SettingsError as error:
             errors = {row.id: error for row in rows}
         confirmed += [row.id for row in rows if row.id not in errors]
-        refused |= {row_id: error for row_id, error in errors.items() if isinstance(error, _LASTING)}
+        refused |= {row_id: error for row_id, error in errors.items() if _is_lasting(error)}
         if passing := errors.keys() - refused.keys():
             raise errors[min(passing)]
 
@@ -131,3 +130,7 @@ class Relay:
             self._expires = 0.0
             with self._begin() as connection:
                 connection.execute(delete(leases).filter_by(service=self._service, holder=self._holder))
+
+
+def _is_lasting(error: Exception) -> bool:
+    return isinstance(error, InvalidEvent | SettingsError) or is_final_refusal(error)
