@@ -1,8 +1,11 @@
 import asyncio
+from contextlib import nullcontext
 
 import pytest
+from sqlalchemy import create_engine
 
 from flowbridge import Bridge, Event
+from flowbridge.sql import Store
 from flowbridge.testing import Harness
 from tests.sandbox import ROOT
 
@@ -44,3 +47,28 @@ async def test_a_failed_wait_says_what_did_arrive(flowbridge_harness):
     assert (await harness.wait_for("order.*")).type == "order.rejected"
     with pytest.raises(AssertionError, match=r"(?s)order.approved.*order.rejected.*dead letters.*stray"):
         await harness.wait_for("order.approved")
+
+
+async def test_the_outbox_is_waited_for_though_a_handler_holds_the_only_connection(tmp_path):
+    engine = create_engine(f"sqlite:///{tmp_path}/db", pool_size=1, max_overflow=0, pool_timeout=5)
+    bridge = Bridge()
+    store = Store(bridge, engine)
+
+    @bridge.on()
+    async def reply(event):
+        with engine.begin() as transaction:
+            await asyncio.sleep(0.05)
+            store.publish(transaction, Event(type="reply", source="/test"))
+
+    async with Harness(bridge) as harness:
+        await harness.send(Event(type="request", source="/test"))
+        assert [event.type for event in harness.published()] == ["reply"]
+    engine.dispose()
+
+
+async def test_a_failed_wait_names_a_busy_service():
+    bridge = Bridge()
+    bridge.add_service(nullcontext, is_busy=lambda: "3 rows wait")
+    async with Harness(bridge, timeout=0.05) as harness:
+        with pytest.raises(AssertionError, match="a service is busy: 3 rows wait"):
+            await harness.idle()

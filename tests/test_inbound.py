@@ -334,3 +334,12 @@ async def test_plain_handlers_that_block_run_side_by_side_up_to_the_concurrency(
     async with bridge:
         await bridge.publish_many(numbered(240))
         await until(lambda: len(passed) == 240)
+
+
+async def test_a_handler_for_a_type_that_has_come_before_gets_the_next(flowbridge_harness):
+    harness, early, late = await flowbridge_harness(), [], []
+    harness.bridge.subscribe(early.append, "order.placed")
+    await harness.send(Event(type="order.placed", source="/test"))
+    harness.bridge.subscribe(late.append, "order.placed")
+    await harness.send(Event(type="order.placed", source="/test"))
+    assert (len(early), late) == (2, early[1:])

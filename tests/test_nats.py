@@ -9,6 +9,7 @@ import pytest
 from faststream.security import SASLPlaintext
 
 from flowbridge import BrokerError, DoNotRetry, Event, PublishError, SettingsError
+from flowbridge.cli.common import inspecting
 from flowbridge.connectors.nats import feed
 from flowbridge.testing.contract import Site, collect, numbered, numbers, until
 from tests.ledger import dead_letters_of
@@ -248,3 +249,33 @@ async def test_what_happens_behind_a_full_window_is_noticed(site, monkeypatch, c
             gate.release()
         await until(lambda: 16 in received)
     assert received == [0, 4, *range(10, 17)]
+
+
+@pytest.mark.parametrize(("suffix", "reports"), [("", 1), (".first.dlq", 0)])
+async def test_events_that_all_expired_unread_are_reported_once(site, caplog, suffix, reports):
+    site.address += suffix
+    bridge = site.bridge()
+    received = collect(bridge)
+    async with bridge:
+        await bridge.publish_many(numbered(1))
+        await until(lambda: received)
+    await site.publish(numbered(5))
+    async with jetstream(site) as peer:
+        await peer.purge_stream(await peer.find_stream_name_by_subject(site.address))
+    async with bridge:
+        await until(lambda: caplog.text.count("dropped its records 2 to 6") == reports)
+        await bridge.publish_many(numbered(1))
+        await until(lambda: len(received) == 2)
+    assert caplog.text.count("dropped") == reports
+
+
+async def test_a_group_is_found_past_the_first_page_of_streams(site):
+    async with jetstream(site) as peer:
+        names = [f"0-{site.address}-{number}" for number in range(256)]
+        for name in names:
+            await peer.add_stream(name=name, storage="memory")
+        await peer.add_stream(name=site.address, subjects=[f"{site.address}.first.dlq"])
+        async with inspecting("flow-in", site.bridge().settings.incoming_channels()["flow-in"]) as inspector:
+            assert [place.group for place in await inspector.groups(site.address)] == ["first"]
+        for name in names:
+            await peer.delete_stream(name)

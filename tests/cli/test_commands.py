@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from flowbridge import DoNotRetry, Event, wire
-from flowbridge.connectors.inspection import Place
+from flowbridge.connectors.inspection import Place, groups_among
 from flowbridge.testing.contract import Site, assert_in_order_by_key, collect, numbered, numbers
 from tests.process import wait_until
 
@@ -63,10 +63,33 @@ def test_check_creates_nothing_and_shows_the_backlog(cli):
 def test_check_tells_whether_anyone_reads(cli):
     cli("send", input=as_lines(numbered(3)))
     assert [(row["backlog"], row["status"]) for row in cli.json("check")][1] == (3, "no known group reads it")
-    reader = cli.site.bridge()
+    reader = cli.site.bridge(dead_letter=f"{cli.site.address}-failed")
     collect(reader)
     with reader.blocking:
         wait_until(lambda: {(row["backlog"], row["status"]) for row in cli.json("check")} == {(0, "ok")})
+
+
+def test_check_is_not_misled_by_a_member_that_reads_another_topic(cli_for, kafka):
+    cli, elsewhere = cli_for(kafka), Site(kafka.url).bridge()
+    cli("send", input=as_lines(numbered(1)))
+    received = collect(elsewhere)
+    with elsewhere.blocking:
+        elsewhere.blocking.publish_many(numbered(1))
+        wait_until(lambda: received)
+        assert cli.json("check")[0]["status"] == "no consumer"
+
+
+def test_groups_are_told_from_those_of_a_longer_address():
+    names = ["a", "a.x.y.dlq", "a.x.y.replay", "a.z.replay", "a.eu", "a.eu.acme.tax.dlq", "ab.w.dlq"]
+    assert groups_among("a", names) == [Place("a", "x.y", "a.x.y.dlq"), Place("a", "z", "a.z.dlq")]
+
+
+def test_an_id_and_a_key_that_look_alike_are_chosen_apart(cli_for, kafka):
+    cli = cli_for(kafka)
+    first, second = numbered(2)
+    fail_all(cli.site, [first.replace(id="7"), second.replace(id="8", partitionkey="order:7")])
+    for choice, chosen in [(["7"], "7"), (["--key", "7"], "8")]:
+        assert [row["id"] for row in cli.json("dlq", "replay", "--dry-run", *choice)] == [chosen]
 
 
 def test_check_fails_on_what_is_missing_unreachable_or_wrong(cli, unused_tcp_port):
@@ -172,12 +195,12 @@ def test_dead_letters_are_listed_shown_and_replayed_to_their_group_alone(cli):
         shown = cli("dlq", "show", events[0].id) + cli("dlq", "list")
         assert (r"even \x1b[2J\x9b[red]x[/red]" in shown, "\x1b" in shown) == (True, False)
         assert cli.json("dlq", "show", events[1].id)[0]["event"]["data"] == 1
-        missing = cli("dlq", "show", "x", code=1)
-        assert ("no dead letter 'x'" in missing, f"in '{cli.site.address}.first.dlq'" in missing) == (
+        missing = cli("dlq", "show", "key-0", code=1)
+        assert ("has the id 'key-0'" in missing, f"in '{cli.site.address}.first.dlq'" in missing) == (
             True,
             True,
         )
-        assert [row["key"] for row in cli.json("dlq", "list", "key-0")] == ["key-0"] * 4
+        assert [row["key"] for row in cli.json("dlq", "list", "--key", "key-0")] == ["key-0"] * 4
         assert "would replay 2 dead letters" in cli("dlq", "replay", "--reason", "ODD", "--dry-run")
 
         repaired = cli.site.bridge()
@@ -319,10 +342,10 @@ def test_run_logs_a_clients_repeated_complaint_once(cli_for, tmp_path):
         "@bridge.add_service\n"
         "@contextlib.asynccontextmanager\n"
         "async def complain():\n"
-        "    for name in ['aiokafka', 'mine'] * 3:\n"
+        "    for name in ['aiokafka.conn', 'nats_mine'] * 3:\n"
         "        logging.getLogger(name).error('no connection')\n"
         "    asyncio.ensure_future(bridge.stop())\n"
         "    yield\n"
     )
     _, logged = cli_for().start("run", "noisy:bridge").communicate(timeout=60)
-    assert (logged.count("aiokafka: no connection"), logged.count("mine: no connection")) == (1, 3)
+    assert (logged.count("aiokafka.conn: no connection"), logged.count("mine: no connection")) == (1, 3)

@@ -84,8 +84,11 @@ async def _look(name: str, direction: str, channel: Channel) -> dict[str, Any]:
 
 async def _as_read(inspector: Inspector, place: Place) -> State:
     """An outgoing address, with the backlog of its slowest group, or else what waits for a first one."""
-    state, groups = await inspector.state(place), await inspector.failed_groups(place.address)
-    if groups:
-        states = await asyncio.gather(*map(inspector.state, groups))
-        return replace(state, backlog=max(each.backlog or 0 for each in states))
-    return replace(state, is_read=not state.backlog)
+    state, groups = await inspector.state(place), await inspector.groups(place.address)
+    if not groups:
+        return replace(state, is_read=not state.backlog)
+    try:
+        backlog = max([each.backlog or 0 for each in await asyncio.gather(*map(inspector.state, groups))])
+    except Exception:  # a producer need not be allowed to see other services' groups
+        backlog = None
+    return replace(state, backlog=backlog)

@@ -28,6 +28,7 @@ _PREVIEW = 10_000
 class Choice:
     channel: str
     ids: tuple[str, ...]
+    keys: tuple[str, ...]
     types: tuple[str, ...]
     reason: str | None
 
@@ -36,7 +37,8 @@ class Choice:
         return [
             letter
             for letter in letters
-            if (not ids or ids & letter.names)
+            if (not ids or letter.id in ids)
+            and (not self.keys or letter.keys.intersection(self.keys))
             and (not self.types or (letter.event and types[letter.event.type]))
             and (self.reason or "").lower() in letter.facts.get("reason", "").lower()
         ]
@@ -46,6 +48,7 @@ def _choice_options(function: F) -> F:
     for option in (
         click.option("--reason", metavar="TEXT", help="Only those whose reason has this text."),
         click.option("--type", "types", metavar="GLOB", multiple=True, help="Only these types."),
+        click.option("--key", "keys", metavar="KEY", multiple=True, help="Only these keys or subjects."),
         click.option("--channel", default=FLOW_IN, show_default=True, help="The incoming channel."),
         click.argument("ids", metavar="[ID]...", nargs=-1),
     ):
@@ -105,7 +108,7 @@ async def show(options: Options, **choice: Any) -> int:
             output.write_json(_summary(letter) | _content(letter))
         else:
             _print_whole(letter)
-    return _missing(choice["ids"], {name for letter in found for name in letter.names})
+    return _missing(choice["ids"], {letter.id for letter in found})
 
 
 @command.command("replay")
@@ -118,8 +121,8 @@ async def replay(options: Options, everything: bool, dry_run: bool, **choice: An
 
     If it is interrupted, run it again: nothing is lost, and at most one batch is replayed twice.
     """
-    if not (everything or dry_run or choice["ids"] or choice["types"] or choice["reason"]):
-        raise click.UsageError("Choose by ID, --type or --reason, or give --all.")
+    if not (everything or dry_run or choice["ids"] or choice["keys"] or choice["types"] or choice["reason"]):
+        raise click.UsageError("Choose by ID, --key, --type or --reason, or give --all.")
     listing, seen = _Listing(options), set[str]()
     try:
         async with _chosen(options, Choice(**choice)) as (box, batches):
@@ -129,7 +132,7 @@ async def replay(options: Options, everything: bool, dry_run: bool, **choice: An
                         [each.message for each in letters], [each.original() for each in letters]
                     )
                 listing.add(letters)
-                seen.update(*(letter.names for letter in letters if choice["ids"]))
+                seen.update(letter.id for letter in letters if choice["ids"])
     finally:
         listing.end(
             f"{'would replay' if dry_run else 'replayed'} {output.plural(listing.count, 'dead letter')}"
@@ -139,7 +142,7 @@ async def replay(options: Options, everything: bool, dry_run: bool, **choice: An
 
 def _missing(wanted: tuple[str, ...], found: set[str]) -> int:
     for each in (missing := [each for each in wanted if each not in found]):
-        output.note(f"error: there is no dead letter {each!r}", "red")
+        output.note(f"error: no dead letter has the id {each!r}. For a key or a subject, use --key", "red")
     return FAILED if missing else 0
 
 

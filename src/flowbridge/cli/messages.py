@@ -53,9 +53,10 @@ class Letter:
         return cls(message, event, facts, text_of(key) if key else None)
 
     @property
-    def names(self) -> set[str]:
-        """What a user may call it."""
-        return {self.id, *filter(None, [self.key, self.event.subject if self.event else None])}
+    def keys(self) -> set[str]:
+        """Its key and subject, and the business key in a key of the form `<workflow>:<business key>`."""
+        subject = self.event.subject if self.event else None
+        return set(filter(None, [self.key, (self.key or "").partition(":")[2], subject]))
 
     @cached_property
     def id(self) -> str:

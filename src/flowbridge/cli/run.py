@@ -52,7 +52,7 @@ class _ClientsSayItOnce(logging.Filter):
         self._said: dict[tuple[str, int], float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.name.startswith(_CLIENTS):
+        if record.name.partition(".")[0] in _CLIENTS:
             if record.created < self._said.get(line := (record.pathname, record.lineno), 0) + _QUIET_SECONDS:
                 return False
             self._said[line] = record.created

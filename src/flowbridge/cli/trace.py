@@ -117,7 +117,7 @@ async def _read_address(
             for event in map(read, messages):
                 if isinstance(event, Event):
                     flow.offer(event, name)
-    for place in groups.union(await inspector.failed_groups(channel.address)):
+    for place in groups.union(await inspector.groups(channel.address)):
         async with inspector.dead_letters(place) as box:
             async for messages in box.read():
                 for letter in (Letter.of(message, read, flow.instance_attribute) for message in messages):

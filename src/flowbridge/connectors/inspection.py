@@ -56,8 +56,8 @@ class Inspector(Protocol):
         `shared` is the user's word that some other consumer gets them all. `tell` takes notes for the user.
         """
 
-    async def failed_groups(self, address: str) -> list[Place]:
-        """The groups of an address that have a dead-letter address, if the broker can list them."""
+    async def groups(self, address: str) -> list[Place]:
+        """The flowbridge groups of an address, if the broker can list them."""
 
     def dead_letters(self, place: Place) -> AbstractAsyncContextManager[DeadLetterBox]: ...
 
@@ -67,13 +67,17 @@ class Inspectable(Protocol):
     def inspector(self) -> Inspector: ...
 
 
-def dead_letter_places(address: str, addresses: Iterable[str]) -> list[Place]:
-    """The groups of an address, as the default names of their dead-letter addresses tell."""
+def groups_among(address: str, addresses: Iterable[str]) -> list[Place]:
+    """The groups of an address, as the names of their replay and default dead-letter addresses tell."""
     known, start = set(addresses), f"{address}."
-    dead = sorted(each for each in known if each.startswith(start) and each.endswith(".dlq"))
-    places = [Place(address, each[len(start) : -len(".dlq")], each) for each in dead]
+    stems = {each.rpartition(".")[0] for each in known if each.endswith((".dlq", ".replay"))}
     # `orders.eu.billing.dlq` may be that of `orders.eu`.
-    return [each for each in places if start + str(each.group).rpartition(".")[0] not in known]
+    owners = tuple(f"{each}." for each in known if each.startswith(start))
+    return [
+        Place(address, stem.removeprefix(start), f"{stem}.dlq")
+        for stem in sorted(stems)
+        if stem.startswith(start) and not stem.startswith(owners)
+    ]
 
 
 async def until_created(

@@ -61,7 +61,7 @@ class Store:
         self._relay = Relay(bridge, self._service, self.engine, self.begin)
         self._locks = Locks(self.engine)
         self._inboxes: dict[str, Inbox] = {}
-        bridge.add_service(self._run, is_busy=self.unpublished)
+        bridge.add_service(self._run, is_busy=self._backlog)
 
     @contextmanager
     def begin(self) -> Iterator[Connection]:
@@ -94,6 +94,10 @@ class Store:
         with self.engine.connect() as connection:
             query = select(func.count()).select_from(tables.outbox).filter_by(service=self._service)
             return connection.execute(query).scalar_one()
+
+    def _backlog(self) -> str | None:
+        count = self.unpublished()
+        return f"the outbox holds {count}; a refused row has the reason in `error`" if count else None
 
     def inbox(self, name: str) -> Inbox:
         """The inbox of one consumer. Its name is stored, so it must stay the same."""

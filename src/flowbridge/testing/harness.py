@@ -108,8 +108,13 @@ class Harness:
         return [message for address, message in self._broker.sent if address in addresses]
 
     def _is_idle(self) -> bool:
-        if any(is_busy() for _, is_busy in self.bridge._extensions.services):
-            return False
+        return self._is_quiet() and not self._busy_services()
+
+    def _busy_services(self) -> list[object]:
+        """Only when it is quiet: a service may block the loop, waiting for what a handler holds."""
+        return [work for _, is_busy in self.bridge._extensions.services if (work := is_busy())]
+
+    def _is_quiet(self) -> bool:
         health = self.bridge.health()
         for name, channel in self._wiring.incoming.items():
             state = health.incoming[name]
@@ -133,6 +138,8 @@ class Harness:
             f"{state.unmatched} unmatched, dead letters: {self.dead_letters(channel=name)}"
             for name, state in self.bridge.health().incoming.items()
         ]
+        if self._is_quiet():
+            lines += [f"a service is busy: {work}" for work in self._busy_services()]
         return "\n".join(lines)
 
 

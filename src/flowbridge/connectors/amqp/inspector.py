@@ -97,7 +97,7 @@ class AmqpInspector:
                     await channel.basic_ack(batch[-1].tag, multiple=True)
                     yield batch
 
-    async def failed_groups(self, address: str) -> list[Place]:
+    async def groups(self, address: str) -> list[Place]:
         return []
 
     @asynccontextmanager

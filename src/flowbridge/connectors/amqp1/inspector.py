@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Any
 
 from flowbridge.connectors.amqp1.connection import Connection, connecting
@@ -15,6 +16,7 @@ from flowbridge.connectors.amqp1.sender import Amqp1Sender
 from flowbridge.connectors.amqp1.topology import Queue, Topology, unclaimed_of
 from flowbridge.connectors.inspection import Place, Seen, State, until_created
 from flowbridge.connectors.protocol import Delivery, Source
+from flowbridge.connectors.waves import InWaves
 from flowbridge.errors import BrokerError, SettingsError
 from flowbridge.settings import BrokerUrl
 from flowbridge.tasks import cancel
@@ -128,7 +130,7 @@ class Amqp1Inspector:
                         yield batch
                 raise BrokerError(connection.error)
 
-    async def failed_groups(self, address: str) -> list[Place]:
+    async def groups(self, address: str) -> list[Place]:
         return []
 
     @asynccontextmanager
@@ -152,7 +154,7 @@ class _Box:
     place: Place
     inbox: _Inbox
     left: int
-    sender: Amqp1Sender | None = None
+    sender: InWaves | None = None
 
     async def read(self) -> AsyncIterator[Sequence[Seen]]:
         while self.left:
@@ -167,7 +169,8 @@ class _Box:
             address, name = [await self.topology.ask_queue(queue, what) for what in ("getAddress", "getName")]
             if name is None:
                 raise BrokerError(f"the queue {queue.name!r} does not exist")
-            self.sender = await Amqp1Sender.open(self.connection, Queue(address, name).path)
+            sender = await Amqp1Sender.open(self.connection, Queue(address, name).path)
+            self.sender = InWaves(sender, turn=inf)
         failures = await self.sender.send(originals)
         for index, letter in enumerate(letters):
             if index not in failures:

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.coordinator.protocol import ConsumerProtocolMemberMetadata
 from msgspec.structs import replace
 
-from flowbridge.connectors.inspection import Place, Seen, State, dead_letter_places, until_created
+from flowbridge.connectors.inspection import Place, Seen, State, groups_among, until_created
 from flowbridge.connectors.kafka.cluster import Cluster, replay_topic, starting, stop
 from flowbridge.connectors.kafka.sender import KafkaSender
 from flowbridge.errors import BrokerError, describe
@@ -78,9 +79,14 @@ class KafkaInspector:
         if backlog is None:
             return State(exists, can_create, backlog, letters)
         backlog += await self._unread(replays, place.group)
-        [described] = await (await self._cluster.admin()).describe_consumer_groups([place.group])
-        return State(
-            exists, can_create, backlog, letters, bool(described.to_object()["groups"][0]["members"])
+        return State(exists, can_create, backlog, letters, await self._is_read(place.address, place.group))
+
+    async def _is_read(self, topic: str, group: str) -> bool:
+        """A service's channels share its group. While that rebalances, the members' topics are not told."""
+        [described] = await (await self._cluster.admin()).describe_consumer_groups([group])
+        told = [member["member_metadata"] for member in described.to_object()["groups"][0]["members"]]
+        return any(
+            not each or topic in ConsumerProtocolMemberMetadata.decode(each).subscription for each in told
         )
 
     async def watch(
@@ -109,8 +115,8 @@ class KafkaInspector:
     def history(self, topic: str) -> AsyncGenerator[Sequence[Record], None]:
         return self.watch(Place(topic), from_start=True, follow=False, shared=False, tell=lambda _: None)
 
-    async def failed_groups(self, address: str) -> list[Place]:
-        return dead_letter_places(address, await (await self._cluster.admin()).list_topics())
+    async def groups(self, address: str) -> list[Place]:
+        return groups_among(address, await (await self._cluster.admin()).list_topics())
 
     @asynccontextmanager
     async def dead_letters(self, place: Place) -> AsyncIterator["_Box"]:

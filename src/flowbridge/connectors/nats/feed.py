@@ -98,6 +98,7 @@ class _Reader:
             self._start = 0, ""
         self._offsets = Offsets(self._finished, *self._start)
         self._room = asyncio.Event()
+        self._reported = 0
 
     def _finished(self, _: int) -> None:
         self.has_moved = True
@@ -113,6 +114,7 @@ class _Reader:
                 found = await find_stream(self._connection, self.stream.subject)
                 if found is None or found.identity != self.stream.identity:
                     raise BrokerError(f"the stream {self.stream.name!r} was deleted")
+                self._report_gap(found.info.state.first_seq)
                 sequence = self._offsets.next or self._start[0]
                 async with Cursor.at(self._connection, self.stream, sequence) as cursor:
                     while room := await self._wait_for_room():
@@ -133,11 +135,16 @@ class _Reader:
                     await self._room.wait()
         return None
 
+    def _report_gap(self, first: int) -> None:
+        """Gaps are usual in a stream with other subjects, and among dead letters, which a replay deletes."""
+        subject, expected = self.stream.subject, self._offsets.next or self._start[0]
+        if expected and self.stream.info.config.subjects == [subject] and not subject.endswith(".dlq"):
+            report_expired(self.stream.name, max(expected, self._reported), first)
+            self._reported = first
+
     def _pass_on(self, records: list[Record]) -> None:
         offsets, deliveries = self._offsets, []
-        expected = offsets.next or self._start[0]
-        if expected and self.stream.info.config.subjects == [self.stream.subject]:  # else gaps are usual
-            report_expired(self.stream.name, expected, records[0].sequence)
+        self._report_gap(records[0].sequence)
         was_finished = offsets.advance(records[0].sequence, records[-1].sequence)
         for sequence, message in records:
             if not (was_finished and was_finished(sequence)):

@@ -3,16 +3,19 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from math import inf
 
+from nats.js.api import StreamInfo
 from nats.js.errors import NotFoundError
 
-from flowbridge.connectors.inspection import Place, Seen, State, dead_letter_places, until_created
+from flowbridge.connectors.inspection import Place, Seen, State, groups_among, until_created
 from flowbridge.connectors.nats import headers
 from flowbridge.connectors.nats.connection import Connection
 from flowbridge.connectors.nats.cursor import Cursor
 from flowbridge.connectors.nats.lease import Checkpoints, Lease
 from flowbridge.connectors.nats.sender import NatsSender
 from flowbridge.connectors.nats.streams import ensure_stream, find_stream, replay_subject
+from flowbridge.connectors.waves import InWaves
 from flowbridge.errors import BrokerError, describe
 from flowbridge.settings import MIB
 from flowbridge.wire import Message
@@ -66,10 +69,12 @@ class NatsInspector:
                         if follow or sequence <= last
                     ]
 
-    async def failed_groups(self, address: str) -> list[Place]:
-        streams = await self._connection.jetstream.streams_info()
+    async def groups(self, address: str) -> list[Place]:
+        streams: list[StreamInfo] = []
+        while page := await self._connection.jetstream.streams_info(len(streams)):
+            streams += page
         subjects = [subject for stream in streams for subject in stream.config.subjects or ()]
-        return dead_letter_places(address, subjects)
+        return groups_among(address, subjects)
 
     @asynccontextmanager
     async def dead_letters(self, place: Place) -> AsyncIterator["_Box"]:
@@ -82,7 +87,7 @@ class _Box:
         self._connection = connection
         self._letters = str(place.dead_letter)
         self._replays = replay_subject(place.address, str(place.group))
-        self._sender: NatsSender | None = None
+        self._sender: InWaves | None = None
 
     def read(self) -> AsyncIterator[Sequence[Seen]]:
         place = Place(self._letters)
@@ -92,7 +97,7 @@ class _Box:
         connection = self._connection
         if self._sender is None:
             await ensure_stream(connection, self._replays, for_ever=True)
-            self._sender = await NatsSender.open(connection, self._replays, copies=True)
+            self._sender = InWaves(await NatsSender.open(connection, self._replays, copies=True), turn=inf)
         for error in (await self._sender.send(originals)).values():
             raise BrokerError(f"cannot replay to {self._replays!r}: {describe(error)}") from error
         stream = await ensure_stream(connection, self._letters, for_ever=True)
