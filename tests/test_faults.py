@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -46,7 +47,12 @@ async def test_while_the_broker_is_away_publishing_fails_at_its_deadline_and_hea
 
         await asyncio.to_thread(sandbox.up)
         await until(lambda: bridge.health().ok, timeout=90)
-        await bridge.publish(numbered(1, start=-1)[0])
+        for _ in range(60):  # a broker that has just started may need more than the deadline
+            with suppress(PublishError):
+                await bridge.publish(numbered(1, start=-1)[0])
+                break
+        else:
+            pytest.fail("no publish was confirmed after the restart")
         await until(lambda: -1 in numbers(received))
 
 

@@ -215,3 +215,14 @@ def test_a_secret_is_refused_rather_than_sent_as_asterisks():
         body_of({"cards": [Card(number="4111")]})
     assert body_of(Revealed(number="4111")) == b'{"number":"4111"}'
     assert body_of({"shown": "*" * 10}) == b'{"shown":"**********"}'
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_names_that_only_the_type_checker_knows_need_no_quotes():
+    def typed(event: Event[int], other: Unknown = None): ...  # noqa: F821
+    def untyped(event: Unknown): ...  # noqa: F821
+    def unresolved(event: Event[Unknown]): ...  # noqa: F821
+
+    assert [Bridge().subscribe(each).data_type for each in (typed, untyped)] == [int, None]
+    with pytest.raises(TypeError, match="cannot read the annotation"):
+        Bridge().subscribe(unresolved)

@@ -1,25 +1,31 @@
 """Finds the `T` of a function whose first parameter is annotated `Event[T]`."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 
 from pydantic import PydanticUserError
+from typing_extensions import Format, get_annotations
 
 from flowbridge.event import Event
 from flowbridge.event.typed import validator_for
 
+# From Python 3.14, a name that only the type checker imports needs no quotes.
+_LENIENT: dict[str, Any] = {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
+
 
 def data_type_of(function: Callable[..., Any], position: int = 0) -> Any:
     """None if the function takes any data."""
-    if inspect.isroutine(function) and not hasattr(function, "__wrapped__"):  # `signature` is slow
-        hints = getattr(function, "__annotations__", {}).values()
+    plain = getattr(function, "__func__", function)
+    if inspect.isfunction(plain) and not hasattr(plain, "__wrapped__"):  # `signature` is slow
+        hints = get_annotations(plain, format=Format.FORWARDREF).values()
         if all(hint is None or isinstance(hint, type) for hint in hints):
             return None
     try:
-        annotation = list(inspect.signature(function).parameters.values())[position].annotation
+        annotation = list(inspect.signature(function, **_LENIENT).parameters.values())[position].annotation
     except (ValueError, IndexError):
         return None
     owner = inspect.unwrap(function.func if isinstance(function, partial) else function)
