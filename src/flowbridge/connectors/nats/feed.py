@@ -100,6 +100,11 @@ class _Reader:
         self._room = asyncio.Event()
         self._reported = 0
 
+    @property
+    def _next(self) -> int:
+        """The sequence to read next, or 0 for a group that has read nothing."""
+        return self._offsets.next or self._start[0]
+
     def _finished(self, _: int) -> None:
         self.has_moved = True
         self._room.set()
@@ -115,8 +120,7 @@ class _Reader:
                 if found is None or found.identity != self.stream.identity:
                     raise BrokerError(f"the stream {self.stream.name!r} was deleted")
                 self._report_gap(found.info.state.first_seq)
-                sequence = self._offsets.next or self._start[0]
-                async with Cursor.at(self._connection, self.stream, sequence) as cursor:
+                async with Cursor.at(self._connection, self.stream, self._next) as cursor:
                     while room := await self._wait_for_room():
                         if records := await cursor.read(*room):
                             self._pass_on(records)
@@ -137,9 +141,9 @@ class _Reader:
 
     def _report_gap(self, first: int) -> None:
         """Gaps are usual in a stream with other subjects, and among dead letters, which a replay deletes."""
-        subject, expected = self.stream.subject, self._offsets.next or self._start[0]
-        if expected and self.stream.info.config.subjects == [subject] and not subject.endswith(".dlq"):
-            report_expired(self.stream.name, max(expected, self._reported), first)
+        subject = self.stream.subject
+        if self._next and self.stream.info.config.subjects == [subject] and not subject.endswith(".dlq"):
+            report_expired(self.stream.name, max(self._next, self._reported), first)
             self._reported = first
 
     def _pass_on(self, records: list[Record]) -> None:
