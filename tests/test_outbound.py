@@ -279,6 +279,17 @@ async def test_a_burst_on_one_key_holds_up_no_other_and_outlasts_the_deadline(mo
     assert not caplog.records
 
 
+async def test_what_is_confirmed_of_a_burst_makes_room_for_other_keys(monkeypatch):
+    waves = in_waves(monkeypatch)
+    monkeypatch.setattr("flowbridge.outbound.outlet.MAX_BYTES", 20_000)
+    async with Bridge() as bridge:
+        burst = asyncio.create_task(bridge.publish_many(numbered(300, keys=1)))
+        await until(lambda: waves)
+        await bridge.publish(event(subject="other", data=-1))
+        assert not burst.done()
+        await burst
+
+
 @pytest.mark.parametrize(
     ("error", "failed"), [(BrokerError("away"), []), (BrokerFull(), [2, 4]), (MessageRefused(), [2])]
 )
